@@ -1,0 +1,1 @@
+"""Model presets, quantization recipes, shapes and chips: data files and their loaders."""

@@ -1,0 +1,49 @@
+"""Reading the small data files that describe a model, a recipe or a bundle."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict
+
+from phi_qnn.errors import PhiQnnError, explained
+
+DATA = Path(__file__).parent
+MAX_DATA_BYTES = 16 * 2**20
+
+
+class Record(BaseModel):
+    """Immutable data that refuses unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def read_mapping(path: Path, limit: int = MAX_DATA_BYTES) -> dict[str, Any]:
+    """The keys and values of a JSON or YAML file. Both parsers detect the text's encoding."""
+    faults = (OSError, ValueError, RecursionError, yaml.YAMLError)
+    with explained(f"Cannot read {path}", "Correct or restore that file.", *faults):
+        if not path.is_file():
+            raise FileNotFoundError("there is no such file")
+        if path.stat().st_size > limit:
+            raise ValueError(f"it is over the limit of {limit:,} bytes")
+        parse = json.loads if path.suffix.lower() == ".json" else yaml.safe_load
+        content = parse(path.read_bytes())
+    if not isinstance(content, dict):
+        raise PhiQnnError(f"{path} does not hold keys and values. Correct or restore that file.")
+    return content
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The path of a file that an untrusted index names, which must not lead out of `folder`."""
+    if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+        raise PhiQnnError(f"{folder} names {name!r}, a path outside itself. Get a clean copy.")
+    # The Hugging Face cache keeps a snapshot's files as links into its own blob store.
+    root = folder.resolve()
+    root = root.parents[1] if root.parent.name == "snapshots" else root
+    if not (folder / name).resolve().is_relative_to(root):
+        raise PhiQnnError(
+            f"{folder / name} is a link that leads outside its folder. "
+            "Replace the link with a copy of the file."
+        )
+    return folder / name

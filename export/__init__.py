@@ -1,0 +1,1 @@
+"""Shard plan, lowering to QNN, compiling, program assembly and the bundle."""

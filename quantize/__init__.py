@@ -1,0 +1,1 @@
+"""Calibration, weight transforms, rounding and the simulator."""

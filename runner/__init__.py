@@ -1,0 +1,1 @@
+"""Tokenizers, the generation loop, and the host, emulator and phone back ends."""

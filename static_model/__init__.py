@@ -1,0 +1,1 @@
+"""Checkpoint reading and the one definition of the decoder."""
