@@ -1,0 +1,102 @@
+"""Quantization recipes: strict data, checked against the model and the chip before any work."""
+
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from phi_qnn.configs.files import DATA, Record, read_mapping
+from phi_qnn.configs.shape import any_case
+from phi_qnn.configs.socs import Soc
+from phi_qnn.errors import PhiQnnError, explained
+
+DEFAULT_RECIPE = "16a8w"
+_MAX_RECIPE_BYTES = 2**17
+
+Transform = Literal["rotate_residual", "rotate_values", "rescale_mlp", "smooth_keys"]
+
+
+class WeightFormat(Record):
+    bits: Literal[4, 8]
+    block: Literal[16, 32, 64, 128, 256] | None = None
+    """Columns that share a scale; without it, a whole row does."""
+
+    @model_validator(mode="after")
+    def _blocks_are_4_bit(self) -> Self:
+        if self.block and self.bits != 4:
+            raise ValueError("the NPU has block scales for 4-bit weights only")
+        return self
+
+    def bytes_for(self, rows: int, columns: int) -> int:
+        multipliers = rows * columns // self.block if self.block else 0
+        return rows * columns * self.bits // 8 + multipliers
+
+
+class Recipe(Record):
+    name: str = "custom"
+    weights: WeightFormat
+    head: WeightFormat = WeightFormat(bits=8)
+    embedding_bits: Literal[8, 16] = 8
+    cache_bits: Literal[8, 16] = 16
+    overrides: dict[str, WeightFormat] = {}
+    """By tensor name or pattern, such as `layers.*.down`; the last match wins."""
+    rounding: Annotated[Literal["nearest", "gptq"], any_case] = "nearest"
+    transforms: tuple[Annotated[Transform, any_case], ...] = (
+        "rotate_residual",
+        "rotate_values",
+        "rescale_mlp",
+        "smooth_keys",
+    )
+    max_kl: float = Field(2.0, gt=0)
+    """An export whose held-out sample scores worse than this fails."""
+
+    def format_of(self, tensor: str) -> WeightFormat:
+        matches = [form for pattern, form in self.overrides.items() if fnmatchcase(tensor, pattern)]
+        return matches[-1] if matches else self.head if tensor == "head" else self.weights
+
+    def check_tensors(self, shapes: dict[str, tuple[int, int]]) -> None:
+        for pattern in self.overrides:
+            if not any(fnmatchcase(tensor, pattern) for tensor in shapes):
+                raise PhiQnnError(
+                    f"The recipe's override {pattern!r} matches no tensor. "
+                    "Use names such as layers.0.q, layers.*.down or head."
+                )
+        for tensor, (_, columns) in shapes.items():
+            if (block := self.format_of(tensor).block) and columns % block:
+                raise PhiQnnError(
+                    f"{tensor} has {columns} columns, which blocks of {block} do not divide. "
+                    "Use a recipe with smaller blocks or none, such as 16a4w."
+                )
+
+    def check_soc(self, soc: Soc) -> None:
+        if feature := self._missing_feature(soc):
+            fit = [name for name in recipe_names() if not load_recipe(name)._missing_feature(soc)]
+            raise PhiQnnError(
+                f"The recipe {self.name} needs {feature}, which the NPU of {soc.name} "
+                f"(V{soc.htp}) lacks. Recipes that fit it: {', '.join(fit)}."
+            )
+
+    def _missing_feature(self, soc: Soc) -> str | None:
+        forms = (self.weights, self.head, *self.overrides.values())
+        if any(form.block for form in forms) and not soc.has_block_scales:
+            return "block-wise scales"
+        return "a 16-bit cache" if self.cache_bits == 16 and not soc.has_16_bit_cache else None
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in (DATA / "recipes").glob("*.yaml"))
+
+
+def load_recipe(name_or_file: str | os.PathLike[str]) -> Recipe:
+    name = os.fspath(name_or_file).strip().lower()
+    built_in = name in recipe_names()
+    path = DATA / "recipes" / f"{name}.yaml" if built_in else Path(name_or_file).expanduser()
+    if not path.exists():
+        raise PhiQnnError(
+            f"Unknown recipe {os.fspath(name_or_file)!r}. "
+            f"Choose one of {', '.join(recipe_names())}, or give a recipe file."
+        )
+    with explained(f"The recipe {path} is not valid", "Correct that file.", ValueError):
+        return Recipe.model_validate({"name": path.stem} | read_mapping(path, _MAX_RECIPE_BYTES))
