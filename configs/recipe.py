@@ -15,7 +15,7 @@ from phi_qnn.errors import PhiQnnError, explained
 DEFAULT_RECIPE = "16a8w"
 _MAX_RECIPE_BYTES = 2**17
 
-Transform = Literal["rotate_residual", "rotate_values", "rescale_mlp", "smooth_keys"]
+Transform = Literal["rotate_residual", "rotate_values", "rescale_mlp", "smooth_keys", "correct_bias"]
 
 
 class WeightFormat(Record):
@@ -48,6 +48,7 @@ class Recipe(Record):
         "rotate_values",
         "rescale_mlp",
         "smooth_keys",
+        "correct_bias",
     )
     max_kl: float = Field(2.0, gt=0)
     """An export whose held-out sample scores worse than this fails."""

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from phi_qnn.static_model.float_ops import linear
+
 _TILE_ROWS = 2048
 
 
@@ -26,5 +28,5 @@ def multiply(split: Tensor, codes: Tensor, out: Tensor) -> None:
         sums = torch._int_mm(split, codes.T)
     else:
         floats = split.float()
-        sums = torch.cat([floats @ tile.float().T for tile in codes.split(_TILE_ROWS)], 1)
+        sums = torch.cat([linear(floats, tile.float()) for tile in codes.split(_TILE_ROWS)], 1)
     out.copy_(sums[tokens:-1].add_(sums[-1], alpha=128)).add_(sums[:tokens], alpha=256)

@@ -12,6 +12,7 @@ from phi_qnn.static_model.architecture import HEAD, Architecture
 
 V = TypeVar("V")
 
+RESIDUAL = "residual"
 OUTPUT = "output"
 KEYS = "keys"
 VALUES = "values"
@@ -71,7 +72,7 @@ def block(
     source = "attention_norm"
     normed = ops.norm(source, x, architecture.norm_eps)
     attended, new = _attend(ops, architecture, normed, attention, cache)
-    x = ops.add("residual", x, attended)
+    x = ops.add(RESIDUAL, x, attended)
     if not architecture.parallel_block:
         source = "mlp_norm"
         normed = ops.norm(source, x, architecture.norm_eps)

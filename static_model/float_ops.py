@@ -18,6 +18,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` through oneDNN, which is over twice as fast as torch's default on AMD."""
+    if x.is_cpu and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
 class FloatOps:
     """Masks are boolean here, true where a token may look."""
 
@@ -55,7 +62,7 @@ class FloatOps:
 
     def products(self, source: str, x: Tensor, names: Sequence[str]) -> list[Tensor]:
         weights = self.weights
-        return [F.linear(x, weights[f"{n}.weight"], weights.get(f"{n}.bias")) for n in names]
+        return [linear(x, weights[f"{n}.weight"], weights.get(f"{n}.bias")) for n in names]
 
     def add(self, site: str, a: Tensor, b: Tensor) -> Tensor:
         return self.emit(site, a + b)

@@ -1,0 +1,62 @@
+"""A child process with Qualcomm's libraries, whose chatter goes to a log and whose crash is ours
+to explain."""
+
+import multiprocessing
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from phi_qnn.errors import PhiQnnError
+from phi_qnn.export.toolchain import worker_environment
+
+T = TypeVar("T")
+
+# The compiler can log an error and still hand back a binary, so any such line is a failure.
+_ERROR_LINE = re.compile(r"^.*(?:\[ERROR\]|<E>|:ERROR:).*$", re.MULTILINE)
+
+
+class Worker:
+    def __init__(self, purpose: str, log: Path, remedy: str) -> None:
+        self.purpose, self.log, self.remedy = purpose, log, remedy
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs, log.open("wb") as output:
+            self._process = subprocess.Popen(
+                # -P: modules in the user's working folder must not shadow ours.
+                [sys.executable, "-P", "-m", "phi_qnn.export.worker_main", str(theirs.fileno())],
+                env=worker_environment(),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is for the parent to handle
+            )
+        self._log_read = 0
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            self._connection.send((function, arguments))
+            failed, result = self._connection.recv()
+        except (EOFError, ConnectionError):
+            killed = self._process.wait() == -signal.SIGKILL
+            cause = "it was killed, most likely for lack of memory" if killed else "it crashed"
+            raise self._failure(cause) from None
+        if failed and isinstance(result, OSError | PhiQnnError):
+            raise result
+        with self.log.open("rb") as log:
+            log.seek(self._log_read)
+            logged = _ERROR_LINE.search(log.read().decode(errors="replace"))
+            self._log_read = log.tell()
+        if logged or failed:
+            raise self._failure(logged[0].strip() if logged else repr(result))
+        return result
+
+    def close(self) -> None:
+        with self._process:
+            self._process.kill()
+
+    def _failure(self, cause: str) -> PhiQnnError:
+        return PhiQnnError(f"{self.purpose} failed: {cause}. Its log is {self.log}. {self.remedy}")

@@ -1,0 +1,31 @@
+"""The child's side of `Worker`: calls each function that it is sent."""
+
+import fcntl
+import os
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+
+def _die_with_parent() -> None:
+    """The parent holds our standard input open and never writes to it. When it is gone, however
+    it went, the kernel signals us, also in the middle of native code."""
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _serve(connection: Connection) -> None:
+    while True:
+        function, arguments = connection.recv()
+        try:
+            connection.send((False, function(*arguments)))
+        except Exception as error:
+            traceback.print_exc()
+            connection.send((True, error))
+
+
+if __name__ == "__main__":
+    _die_with_parent()
+    _serve(Connection(int(sys.argv[1])))

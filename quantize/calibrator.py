@@ -1,0 +1,101 @@
+"""The simulator's first run of a part, which rounds each matrix and fixes each encoding.
+
+All calibration tokens arrive in one batch, so a site is settled when it is first reached, and
+every later matrix is rounded against inputs that already carry the error made before it.
+"""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from phi_qnn.configs.recipe import Recipe, WeightFormat
+from phi_qnn.errors import PhiQnnError
+from phi_qnn.quantize.encoding import FIXED, Encoding
+from phi_qnn.quantize.part import QuantizedPart
+from phi_qnn.quantize.rounding import Feedback, Rounded, plan_feedback, round_matrix
+from phi_qnn.quantize.simulator import SimulatedOps
+from phi_qnn.static_model.architecture import EMBEDDING, HEAD
+from phi_qnn.static_model.checkpoint import Weights
+from phi_qnn.static_model.decoder import KEYS, OUTPUT, RESIDUAL, SCORES, VALUES
+from phi_qnn.static_model.float_ops import FloatOps
+
+# One of the 16 bits is kept for text that is louder than the calibration sample.
+_HEADROOM = float(os.environ.get("HR", 2))
+# The residual stream needs every bit, and its peak, at a text's first token, hardly varies.
+_STREAM_HEADROOM = 1.2
+# Hidden scores saturate at the bottom of the range, which must lie this far below any real one.
+_MASK_MARGIN = 16.0
+# Logits are large, and this many tokens are enough to find their range.
+_HEAD_TOKENS = 256
+
+
+class Calibrator(SimulatedOps):
+    def __init__(self, name: str, floats: Weights, recipe: Recipe) -> None:
+        """Takes the matrices out of `floats` as it rounds them."""
+        vectors = {key: tensor for key, tensor in floats.items() if tensor.dim() == 1}
+        super().__init__(QuantizedPart(vectors))
+        self.name = name
+        self.floats = floats
+        self.recipe = recipe
+
+    def emit(self, site: str, value: Tensor) -> Tensor:
+        if site in FIXED:
+            return value
+        peak = float(torch.maximum(value.amax(), -value.amin()))
+        if not peak < torch.inf:
+            raise PhiQnnError(
+                f"The model overflows in {self.name} ({site}). Check that it runs in transformers."
+            )
+        if site in (KEYS, VALUES) and self.recipe.cache_bits == 8:
+            self.encodings[site] = Encoding.symmetric(peak * float(os.environ.get("KV", 1)), 8)
+            return super().emit(site, value)
+        peak *= _STREAM_HEADROOM if site in (RESIDUAL, OUTPUT) else _HEADROOM
+        self.encodings[site] = Encoding.symmetric(peak + _MASK_MARGIN * (site == SCORES))
+        return value
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = self.floats.pop(f"{EMBEDDING}.weight")
+        top = 2 ** (self.recipe.embedding_bits - 1) - 1
+        peaks = torch.maximum(table.amax(1), -table.amin(1))
+        # The graph looks the scales up as 16-bit integers, so round the rows against those.
+        unit = max(float(peaks.max()), 1e-6) / top / 65534
+        scales = (peaks / top / unit).ceil_().clamp_min_(1) * unit
+        dtype = torch.int8 if top == 127 else torch.int16
+        self.weights[f"{EMBEDDING}.codes"] = table.div_(scales[:, None]).round_().to(dtype)
+        self.weights[f"{EMBEDDING}.scale"] = scales
+        self.part.weight_bits[EMBEDDING] = self.recipe.embedding_bits
+        self.encodings["row_scales"] = Encoding(unit, 0)
+        hidden = super().embed(tokens)
+        self.emit(OUTPUT, peaks)  # the range of every row, not only of the sample's
+        return hidden
+
+    def products(self, source: str, x: Tensor, names: Sequence[str]) -> list[Tensor]:
+        inputs = x.flatten(0, 2)
+        # A window's first token is unlike the others, and often far louder.
+        typical = x[:, :, 1:].mean((0, 1, 2))
+        typical = SimulatedOps.emit(self, source, typical)
+        feedback: dict[int | None, Feedback] = {}
+        for name in names:
+            form = self.recipe.format_of(name if name == HEAD else f"{self.name}.{name}")
+            if self.recipe.rounding == "gptq" and form.block not in feedback:
+                feedback[form.block] = plan_feedback(inputs, form.block)
+            weight = self.floats.pop(f"{name}.weight")
+            self._store(name, form, round_matrix(weight, form, feedback.get(form.block)))
+            if "correct_bias" in self.recipe.transforms:
+                bias = self.weights.pop(f"{name}.bias", 0)
+                [rounded] = super().products(source, typical, [name])
+                self.weights[f"{name}.bias"] = bias + weight @ typical - rounded
+        if self.name == HEAD:
+            x = inputs[None, None, :: len(inputs) // _HEAD_TOKENS | 1]
+        return super().products(source, x, names)
+
+    def _store(self, name: str, form: WeightFormat, rounded: Rounded) -> None:
+        self.part.weight_bits[name] = form.bits
+        for kind, tensor in rounded._asdict().items():
+            if tensor is not None:
+                self.weights[f"{name}.{kind}"] = tensor
+
+    def activate(self, site: str, x: Tensor, function: str) -> Tensor:
+        return FloatOps.activate(self, site, x, function)

@@ -1,0 +1,116 @@
+"""Quantizing a checkpoint one part at a time, scoring a held-out sample along the way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from phi_qnn.configs.files import Record
+from phi_qnn.configs.recipe import Recipe
+from phi_qnn.configs.shape import Shape
+from phi_qnn.quantize.calibrator import Calibrator
+from phi_qnn.quantize.divergence import kl_by_token
+from phi_qnn.quantize.part import QuantizedPart, part_file
+from phi_qnn.quantize.simulator import SimulatedOps
+from phi_qnn.quantize.transforms import ChannelProbe, ResidualBasis, transform_block_
+from phi_qnn.static_model.architecture import EMBEDDING, HEAD
+from phi_qnn.static_model.checkpoint import Checkpoint
+from phi_qnn.static_model.decoder import Attention
+from phi_qnn.static_model.float_ops import FloatOps
+from phi_qnn.static_model.windows import cut_windows, run_part, window_attention
+
+MAX_CALIBRATION_TOKENS = 32768
+HELD_OUT_TOKENS = 256
+_WINDOW = 512
+_HELD_OUT_WINDOW = 128
+# The rescaling transforms look at the starts of a few windows: the loudest tokens come first.
+_PROBE_WINDOWS, _PROBE_LENGTH = 8, 32
+
+
+class HeldOutScore(Record):
+    tokens: int
+    kl: float
+    top1: float
+
+
+@dataclass
+class Quantizer:
+    checkpoint: Checkpoint
+    recipe: Recipe
+    shape: Shape
+    calibration_ids: list[int]
+    held_out_ids: list[int]
+    folder: Path
+    """Takes the parts, and the hidden states from which a stopped run goes on."""
+
+    def __post_init__(self) -> None:
+        self.architecture = architecture = self.checkpoint.architecture
+        self.basis = ResidualBasis(architecture, self.recipe)
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        context = self.shape.max_seq_len
+        calibration = cut_windows(self.calibration_ids, min(context, _WINDOW))
+        held_out = cut_windows(self.held_out_ids, min(context, _HELD_OUT_WINDOW))
+        self._first_state = {
+            "calibration": calibration,
+            "original": held_out,
+            "simulated": held_out,
+            "done": torch.tensor(0),
+        }
+        count, length = calibration.shape
+        # Windows are spread over the context, so that the ranges hold at every position.
+        starts = torch.linspace(0, context - length, count).long()
+        self._attention = self._window_attention(length, starts)
+        self._probe_attention = self._window_attention(min(length, _PROBE_LENGTH))
+        self._held_out_attention = self._window_attention(held_out.shape[1])
+
+    def run(self) -> Iterator[str]:
+        """Yield each part's name once its file is whole."""
+        state = load_file(self._state_file) if self._state_file.exists() else self._first_state
+        for index, part in enumerate(self.architecture.parts):
+            if index >= state["done"]:
+                state = self._quantize(part, {k: v.to(self.device) for k, v in state.items()})
+                partial = self._state_file.with_suffix(".partial")
+                save_file({key: value.contiguous() for key, value in state.items()}, partial)
+                partial.replace(self._state_file)
+            yield part
+
+    def score(self) -> HeldOutScore:
+        """From the untouched checkpoint in float to the simulator, once `run` has ended."""
+        state = load_file(self._state_file)
+        kl, top1 = (float(state[key].mean()) for key in ("kl", "top1"))
+        return HeldOutScore(tokens=state["kl"].numel(), kl=kl, top1=top1)
+
+    @property
+    def _state_file(self) -> Path:
+        return self.folder / "state.safetensors"
+
+    def _window_attention(self, length: int, starts: Tensor | None = None) -> Attention[Tensor]:
+        tables = window_attention(self.architecture, self.shape, length, starts)
+        return Attention(*(tensor.to(self.device) for tensor in tables))
+
+    @torch.inference_mode()
+    def _quantize(self, part: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        def run(ops: FloatOps, x: Tensor, attention: Attention[Tensor]) -> Tensor:
+            return run_part(ops, self.architecture, part, x, attention)
+
+        weights = {name: w.to(self.device) for name, w in self.checkpoint.weights(part).items()}
+        original = run(FloatOps(weights), state["original"], self._held_out_attention)
+        self.basis.change_(weights)
+        if part not in (EMBEDDING, HEAD):
+            probe = ChannelProbe(weights)
+            sample = state["calibration"][:: -(-len(state["calibration"]) // _PROBE_WINDOWS)]
+            run(probe, sample[:, :, :_PROBE_LENGTH], self._probe_attention)
+            transform_block_(weights, self.architecture, self.recipe, probe.seen)
+        calibrator = Calibrator(part, weights, self.recipe)
+        calibration = run(calibrator, state["calibration"], self._attention)
+        quantized: QuantizedPart = calibrator.part
+        quantized.write(self.folder / part_file(part))
+        simulated = run(SimulatedOps(quantized), state["simulated"], self._held_out_attention)
+        done = {"done": state["done"] + 1}
+        if part == HEAD:
+            top1 = (original.argmax(-1) == simulated.argmax(-1)).float()
+            return done | {"kl": kl_by_token(original, simulated), "top1": top1}
+        return done | {"calibration": calibration, "original": original, "simulated": simulated}

@@ -1,0 +1,125 @@
+"""Rounding a matrix to the NPU's integer formats, to the nearest value or by GPTQ."""
+
+import os
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from phi_qnn.configs.recipe import WeightFormat
+from phi_qnn.static_model.float_ops import linear
+
+_MAX_MULTIPLIER = 16
+_DAMPING = float(os.environ.get("DAMP", 0.05))
+_PANEL = 256
+_STRIP = 16
+
+
+class Rounded(NamedTuple):
+    codes: Tensor
+    scale: Tensor
+    multipliers: Tensor | None
+
+
+class Feedback(NamedTuple):
+    """GPTQ in its LDL form: how each column's rounding error shifts the columns after it."""
+
+    order: Tensor
+    carry: Tensor
+    importance: Tensor
+
+
+def plan_feedback(inputs: Tensor, block: int | None) -> Feedback:
+    """From a projection's inputs [tokens, columns]."""
+    # A text's first token is often a thousand times as loud as the rest, and would drown them.
+    sizes = inputs.norm(dim=1, keepdim=True).clamp_min(1e-12)
+    inputs = inputs * (float(os.environ.get("CAP", 3)) * sizes.median() / sizes).clamp_max(1)
+    # Loud columns go first, while the most columns remain to make up for them. Blocks stay whole.
+    power = inputs.square().sum(0).view(-1, block or 1)
+    blocks = power.sum(1).argsort(descending=True, stable=True)
+    within = power[blocks].argsort(dim=1, descending=True, stable=True)
+    order = (blocks[:, None] * power.shape[1] + within).flatten()
+    columns = inputs.T[order.flip(0)].contiguous()
+    hessian = linear(columns, columns)
+    hessian.diagonal().add_(_DAMPING * power.mean() + 1e-12)
+    factor = torch.linalg.cholesky(hessian).flip(0, 1)
+    pivots = factor.diagonal().clone()
+    return Feedback(order, factor.div_(pivots), pivots.square())
+
+
+def round_matrix(weight: Tensor, form: WeightFormat, feedback: Feedback | None = None) -> Rounded:
+    """Rows are independent, so tiles of them bound the memory."""
+    tile_values = 2**25 if feedback else 2**18
+    rows, columns = weight.shape
+    codes = weight.new_empty(rows, columns, dtype=torch.int8)
+    scale = weight.new_empty(rows)
+    blocks = columns // form.block if form.block else 0
+    multipliers = weight.new_empty(rows, blocks, dtype=torch.uint8)
+    step = max(1, tile_values // columns)
+    for tile in (slice(start, start + step) for start in range(0, rows, step)):
+        scale[tile] = _row_scales(weight[tile], form)
+        steps = weight[tile] / scale[tile, None]
+        if feedback:
+            _gptq(steps, form, feedback, codes[tile], multipliers[tile])
+        elif form.block:
+            grouped = steps.view(-1, form.block).T
+            chosen = _choose_multipliers(grouped, steps.new_ones(form.block))
+            codes[tile] = _snap_(grouped / chosen, 4).mul_(chosen).T.reshape(steps.shape)
+            multipliers[tile] = chosen.view(-1, blocks)
+        else:
+            codes[tile] = _snap_(steps, form.bits)
+    return Rounded(codes, scale, multipliers if form.block else None)
+
+
+def _snap_(steps: Tensor, bits: int) -> Tensor:
+    return steps.round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def _row_scales(weight: Tensor, form: WeightFormat) -> Tensor:
+    top = 2 ** (form.bits - 1)
+    reach = torch.maximum(weight.amax(1) / (top - 1), weight.amin(1) / -top).clamp_min(1e-10)
+    if form.block:
+        return reach / _MAX_MULTIPLIER
+    if form.bits == 8:
+        return reach
+    # Sixteen levels serve the bulk of a row better when its few largest values are clipped.
+    candidates = torch.linspace(0.4, 1, 13, device=weight.device)[:, None] * reach
+    errors = [
+        (_snap_(weight / scale[:, None], 4).mul_(scale[:, None]).sub_(weight)).norm(dim=1)
+        for scale in candidates
+    ]
+    best = candidates.gather(0, torch.stack(errors).argmin(0)[None])[0]
+    return best * float(os.environ.get("WID", 1))
+
+
+def _choose_multipliers(steps: Tensor, importance: Tensor) -> Tensor:
+    """For blocks given as columns of `steps`, the whole number that leaves the least error."""
+    covering = torch.maximum(steps.amax(0) / 7, steps.amin(0) / -8).round_()
+    shifts = torch.arange(-3, 3, device=steps.device)[:, None]
+    candidates = (covering + shifts).clamp_(1, _MAX_MULTIPLIER)
+    errors = [importance @ _snap_(steps / m, 4).mul_(m).sub_(steps).square_() for m in candidates]
+    return candidates.gather(0, torch.stack(errors, 1).argmin(1)[None])[0]
+
+
+def _gptq(
+    steps: Tensor, form: WeightFormat, feedback: Feedback, codes: Tensor, multipliers: Tensor
+) -> None:
+    order, carry, importance = feedback
+    # A column's row of `errors` holds its weights, and then what rounding left over.
+    errors = steps.T[order].contiguous()
+    rounded = torch.empty_like(errors)
+    width = form.block or _STRIP
+    multiplier = steps.new_ones(len(steps))
+    for panel in range(0, len(order), _PANEL):
+        span = slice(panel, panel + _PANEL)
+        torch.addmm(errors[span], carry[:panel, span].T, errors[:panel], out=rounded[span])
+        for start in range(panel, min(span.stop, len(order)), width):
+            strip = slice(start, min(start + width, len(order)))
+            rounded[strip].addmm_(carry[panel:start, strip].T, errors[panel:start])
+            if form.block:
+                multiplier = _choose_multipliers(rounded[strip], importance[strip])
+                multipliers[:, order[start] // width] = multiplier
+            for column in range(start, strip.stop):
+                target = rounded[column].addmv_(errors[start:column].T, carry[start:column, column])
+                errors[column] -= _snap_(target.div_(multiplier), form.bits).mul_(multiplier)
+    codes.copy_(rounded.to(torch.int8)[order.argsort()].T)
