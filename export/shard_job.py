@@ -11,6 +11,13 @@ from phi_qnn.export.lowering import ShardSource, lower
 _SIGNATURE = slice(4, 12)
 
 
+class Target(Record):
+    soc: str
+    share_weights: bool
+    share_spill_fill: bool
+    share_buffers: bool
+
+
 class Argument(Record):
     slot: str
     shape: tuple[int, ...]
@@ -21,7 +28,20 @@ class CompiledShard(Record):
     arguments: dict[str, list[Argument]]
     """For each method, the delegate call's inputs and then its outputs."""
     spill_fill_bytes: int
-    compiler_seconds: float
+
+    @staticmethod
+    def is_done(blob: Path) -> bool:
+        return blob.with_suffix(".json").exists()
+
+    @classmethod
+    def beside(cls, blob: Path) -> "CompiledShard":
+        return cls.model_validate_json(blob.with_suffix(".json").read_bytes())
+
+    def write_beside(self, blob: Path) -> None:
+        """Marks the blob as whole."""
+        partial = blob.with_suffix(".partial")
+        partial.write_text(self.model_dump_json())
+        partial.replace(blob.with_suffix(".json"))
 
 
 @dataclass
@@ -37,7 +57,7 @@ class ShardJob:
         graphs = lower(self.source)
         start = time.perf_counter()
         blob = qnn_binding.compile_graphs(graphs, self.options)
-        seconds = time.perf_counter() - start
+        print(f"Seconds in the compiler: {time.perf_counter() - start:.2f}", flush=True)
         blob[_SIGNATURE] = list(self.signature)
         self.blob.write_bytes(blob.data)
         del blob
@@ -49,6 +69,4 @@ class ShardJob:
                 Argument(slot=slot, shape=tensor.shape, dtype=tensor.dtype)
                 for slot, tensor in [*graph.inputs.items(), *outputs]
             ]
-        return CompiledShard(
-            arguments=arguments, spill_fill_bytes=spill_fill, compiler_seconds=seconds
-        )
+        return CompiledShard(arguments=arguments, spill_fill_bytes=spill_fill)

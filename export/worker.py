@@ -6,14 +6,11 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from phi_qnn.errors import PhiQnnError
 from phi_qnn.export.toolchain import worker_environment
-
-T = TypeVar("T")
 
 # The compiler can log an error and still hand back a binary, so any such line is a failure.
 _ERROR_LINE = re.compile(r"^.*(?:\[ERROR\]|<E>|:ERROR:).*$", re.MULTILINE)
@@ -36,7 +33,14 @@ class Worker:
             )
         self._log_read = 0
 
-    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """`function` is given as "module:name", so that only the child has to import it."""
         try:
             self._connection.send((function, arguments))
             failed, result = self._connection.recv()

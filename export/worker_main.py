@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import pkgutil
 import signal
 import sys
 import traceback
@@ -20,7 +21,7 @@ def _serve(connection: Connection) -> None:
     while True:
         function, arguments = connection.recv()
         try:
-            connection.send((False, function(*arguments)))
+            connection.send((False, pkgutil.resolve_name(function)(*arguments)))
         except Exception as error:
             traceback.print_exc()
             connection.send((True, error))

@@ -16,7 +16,7 @@ from phi_qnn.quantize.encoding import FIXED, Encoding
 from phi_qnn.quantize.part import QuantizedPart
 from phi_qnn.quantize.rounding import Feedback, Rounded, plan_feedback, round_matrix
 from phi_qnn.quantize.simulator import SimulatedOps
-from phi_qnn.static_model.architecture import EMBEDDING, HEAD
+from phi_qnn.static_model.architecture import EMBEDDING, HEAD, Architecture
 from phi_qnn.static_model.checkpoint import Weights
 from phi_qnn.static_model.decoder import KEYS, OUTPUT, RESIDUAL, SCORES, VALUES
 from phi_qnn.static_model.float_ops import FloatOps
@@ -78,7 +78,7 @@ class Calibrator(SimulatedOps):
         typical = SimulatedOps.emit(self, source, typical)
         feedback: dict[int | None, Feedback] = {}
         for name in names:
-            form = self.recipe.format_of(name if name == HEAD else f"{self.name}.{name}")
+            form = self.recipe.format_of(Architecture.tensor_name(self.name, name))
             if self.recipe.rounding == "gptq" and form.block not in feedback:
                 feedback[form.block] = plan_feedback(inputs, form.block)
             weight = self.floats.pop(f"{name}.weight")

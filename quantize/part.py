@@ -41,9 +41,15 @@ class QuantizedPart:
             )
 
     def write(self, path: Path) -> None:
-        from safetensors.torch import save_file
-
         table = {"weight_bits": self.weight_bits, "encodings": self.encodings}
-        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, path, {"phi_qnn": json.dumps(table, sort_keys=True)})
+        write_tensors(path, self.tensors, {"phi_qnn": json.dumps(table, sort_keys=True)})
+
+
+def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
+    """The file appears whole or not at all."""
+    from safetensors.torch import save
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(save({name: t.contiguous() for name, t in tensors.items()}, metadata))
+    partial.replace(path)

@@ -5,29 +5,44 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from phi_qnn.configs.files import Record
 from phi_qnn.configs.recipe import Recipe
 from phi_qnn.configs.shape import Shape
+from phi_qnn.errors import PhiQnnError
 from phi_qnn.quantize.calibrator import Calibrator
 from phi_qnn.quantize.divergence import kl_by_token
-from phi_qnn.quantize.part import QuantizedPart, part_file
+from phi_qnn.quantize.part import part_file, write_tensors
 from phi_qnn.quantize.simulator import SimulatedOps
-from phi_qnn.quantize.transforms import ChannelProbe, ResidualBasis, transform_block_
-from phi_qnn.static_model.architecture import EMBEDDING, HEAD
+from phi_qnn.quantize.transforms import ResidualBasis, transform_block_
+from phi_qnn.static_model.architecture import EMBEDDING, HEAD, Architecture
 from phi_qnn.static_model.checkpoint import Checkpoint
 from phi_qnn.static_model.decoder import Attention
 from phi_qnn.static_model.float_ops import FloatOps
 from phi_qnn.static_model.windows import cut_windows, run_part, window_attention
 
-MAX_CALIBRATION_TOKENS = 32768
+CALIBRATION_TOKENS = 4096
 HELD_OUT_TOKENS = 256
-_WINDOW = 512
-_HELD_OUT_WINDOW = 128
+_CALIBRATION_LIMITS = range(16, 32768 + 1)
+_WINDOW = 128
+_POSITIONS = 8192
 # The rescaling transforms look at the starts of a few windows: the loudest tokens come first.
 _PROBE_WINDOWS, _PROBE_LENGTH = 8, 32
+
+
+def check_calibration_length(tokens: int) -> None:
+    if tokens not in _CALIBRATION_LIMITS:
+        raise PhiQnnError(
+            f"Cannot calibrate on {tokens} tokens. Give --calib and --calib-tokens from "
+            f"{_CALIBRATION_LIMITS[0]} to {_CALIBRATION_LIMITS[-1]} tokens."
+        )
+
+
+def calibration_shape(architecture: Architecture) -> Shape:
+    """Calibration ignores the export's shape, so that one set of weights serves any."""
+    return Shape(model_mode="kv", max_seq_len=min(architecture.max_positions, _POSITIONS))
 
 
 class HeldOutScore(Record):
@@ -40,7 +55,6 @@ class HeldOutScore(Record):
 class Quantizer:
     checkpoint: Checkpoint
     recipe: Recipe
-    shape: Shape
     calibration_ids: list[int]
     held_out_ids: list[int]
     folder: Path
@@ -50,15 +64,17 @@ class Quantizer:
         self.architecture = architecture = self.checkpoint.architecture
         self.basis = ResidualBasis(architecture, self.recipe)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.shape = calibration_shape(architecture)
         context = self.shape.max_seq_len
         calibration = cut_windows(self.calibration_ids, min(context, _WINDOW))
-        held_out = cut_windows(self.held_out_ids, min(context, _HELD_OUT_WINDOW))
+        held_out = cut_windows(self.held_out_ids, min(context, _WINDOW))
         self._first_state = {
             "calibration": calibration,
             "original": held_out,
             "simulated": held_out,
             "done": torch.tensor(0),
         }
+        self.calibration_tokens = calibration.numel()
         count, length = calibration.shape
         # Windows are spread over the context, so that the ranges hold at every position.
         starts = torch.linspace(0, context - length, count).long()
@@ -72,15 +88,19 @@ class Quantizer:
         for index, part in enumerate(self.architecture.parts):
             if index >= state["done"]:
                 state = self._quantize(part, {k: v.to(self.device) for k, v in state.items()})
-                partial = self._state_file.with_suffix(".partial")
-                save_file({key: value.contiguous() for key, value in state.items()}, partial)
-                partial.replace(self._state_file)
+                write_tensors(self._state_file, state, {})
             yield part
 
     def score(self) -> HeldOutScore:
         """From the untouched checkpoint in float to the simulator, once `run` has ended."""
         state = load_file(self._state_file)
         kl, top1 = (float(state[key].mean()) for key in ("kl", "top1"))
+        if not kl <= self.recipe.max_kl:
+            raise PhiQnnError(
+                f"The quantized model is broken: its KL on held-out text is {kl:.3g}, over the "
+                f"recipe's max_kl of {self.recipe.max_kl:g}. Use a recipe with more bits, or "
+                "longer and more varied calibration text."
+            )
         return HeldOutScore(tokens=state["kl"].numel(), kl=kl, top1=top1)
 
     @property
@@ -100,13 +120,12 @@ class Quantizer:
         original = run(FloatOps(weights), state["original"], self._held_out_attention)
         self.basis.change_(weights)
         if part not in (EMBEDDING, HEAD):
-            probe = ChannelProbe(weights)
             sample = state["calibration"][:: -(-len(state["calibration"]) // _PROBE_WINDOWS)]
-            run(probe, sample[:, :, :_PROBE_LENGTH], self._probe_attention)
-            transform_block_(weights, self.architecture, self.recipe, probe.seen)
+            sample = sample[:, :, :_PROBE_LENGTH]
+            transform_block_(weights, self.architecture, self.recipe, sample, self._probe_attention)
         calibrator = Calibrator(part, weights, self.recipe)
         calibration = run(calibrator, state["calibration"], self._attention)
-        quantized: QuantizedPart = calibrator.part
+        quantized = calibrator.part
         quantized.write(self.folder / part_file(part))
         simulated = run(SimulatedOps(quantized), state["simulated"], self._held_out_attention)
         done = {"done": state["done"] + 1}

@@ -13,7 +13,7 @@ from phi_qnn.configs.recipe import Recipe
 from phi_qnn.quantize.rotation import Rotation
 from phi_qnn.static_model.architecture import EMBEDDING, HEAD, Architecture
 from phi_qnn.static_model.checkpoint import Weights
-from phi_qnn.static_model.decoder import KEYS
+from phi_qnn.static_model.decoder import KEYS, Attention, block
 from phi_qnn.static_model.float_ops import FloatOps
 
 _READERS = ("q", "k", "v", "gate", "up", HEAD)
@@ -50,7 +50,7 @@ class ResidualBasis:
         return self.rotation.rotate_(x, axis) if self.rotation else x
 
 
-class ChannelProbe(FloatOps):
+class _Probe(FloatOps):
     """Keeps the float values that the rescaling transforms look at."""
 
     def __init__(self, weights: Weights) -> None:
@@ -64,9 +64,16 @@ class ChannelProbe(FloatOps):
 
 
 def transform_block_(
-    weights: Weights, architecture: Architecture, recipe: Recipe, seen: dict[str, Tensor]
-) -> None:
-    """`seen` comes from a ChannelProbe's run of the block, in any residual basis."""
+    weights: Weights,
+    architecture: Architecture,
+    recipe: Recipe,
+    sample: Tensor,
+    attention: Attention[Tensor],
+) -> Tensor:
+    """Fits the rescalings to a sample of the block's input, and returns the output for it."""
+    probe = _Probe(weights)
+    output, _ = block(probe, architecture, sample, attention, None)
+    seen = probe.seen
     steps: dict[str, Callable[[], None]] = {
         "rotate_values": lambda: _rotate_values(weights, architecture),
         "rescale_mlp": lambda: _rescale_mlp(weights, architecture, seen["wide"], recipe),
@@ -75,6 +82,7 @@ def transform_block_(
     for name, step in steps.items():
         if name in recipe.transforms:
             step()
+    return output
 
 
 def _fold_norms(weights: Weights) -> None:

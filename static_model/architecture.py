@@ -89,6 +89,19 @@ class Architecture(Record):
             "down": (hidden, wide),
         }
 
+    @staticmethod
+    def tensor_name(part: str, matrix: str) -> str:
+        """As recipes spell it."""
+        return matrix if matrix == part else f"{part}.{matrix}"
+
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """Every matrix that is multiplied, by its tensor name."""
+        return {
+            self.tensor_name(part, matrix): size
+            for part in self.parts[1:]
+            for matrix, size in self.matrices(part).items()
+        }
+
     def rope_boundary(self, shape: Shape) -> int | None:
         """The length past which LongRoPE's long factors apply, if the context goes that far."""
         length = self.rope.original_length

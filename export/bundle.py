@@ -1,0 +1,74 @@
+"""An exported folder. Each file is checked against the manifest before it is handed out."""
+
+import os
+from pathlib import Path
+
+from phi_qnn.configs.files import inside
+from phi_qnn.errors import PhiQnnError
+from phi_qnn.export.manifest import MANIFEST, PROGRAMS, TOKENIZER, FileRecord, Manifest
+from phi_qnn.export.workspace import finish_commit
+from phi_qnn.quantize.part import QuantizedPart, part_file
+
+
+class Bundle:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self._verified: set[str] = set()
+
+    @staticmethod
+    def exists(path: str | os.PathLike[str]) -> bool:
+        folder = Path(path).expanduser()
+        finish_commit(folder)
+        return (folder / MANIFEST).is_file()
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
+        if not cls.exists(path):
+            raise PhiQnnError(
+                f"{os.fspath(path)} is not a bundle: it has no {MANIFEST}. "
+                "Make one with `phi-qnn export MODEL -o FOLDER`."
+            )
+        folder = Path(path).expanduser().absolute()
+        bundle = cls(folder, Manifest.read(folder))
+        for name, record in bundle.manifest.files.items():
+            file = inside(folder, name)
+            if not file.is_file():
+                raise bundle._damaged(name, "is missing")
+            if (size := file.stat().st_size) != record.size:
+                raise bundle._damaged(name, f"has {size:,} bytes, not {record.size:,}")
+        return bundle
+
+    def file(self, name: str) -> Path:
+        if name not in self.manifest.files:
+            raise self._damaged(name, "is not in its manifest")
+        if name not in self._verified:
+            if FileRecord.of(self.folder / name) != self.manifest.files[name]:
+                raise self._damaged(name, "does not match its checksum")
+            self._verified.add(name)
+        return self.folder / name
+
+    def files_in(self, subfolder: str) -> list[Path]:
+        return [self.file(name) for name in self.manifest.files if name.startswith(f"{subfolder}/")]
+
+    def part(self, name: str) -> QuantizedPart:
+        return QuantizedPart.read(self.file(part_file(name)))
+
+    def tokenizer_folder(self) -> Path:
+        self.files_in(TOKENIZER)
+        return self.folder / TOKENIZER
+
+    def programs(self) -> list[Path]:
+        """model.pte, then the program with LongRoPE's long factors if the context needs one."""
+        if self.manifest.program is None:
+            raise PhiQnnError(
+                f"{self.folder} is quantized but not compiled. "
+                "Compile it with `phi-qnn export BUNDLE -o BUNDLE`."
+            )
+        return [self.file(name) for name in PROGRAMS if name in self.manifest.files]
+
+    def _damaged(self, name: str, fault: str) -> PhiQnnError:
+        return PhiQnnError(
+            f"The bundle {self.folder} is damaged: {name} {fault}. "
+            "Copy the bundle again, or export the model again."
+        )

@@ -1,0 +1,113 @@
+"""Dealing the model's parts out to shards that fit the NPU."""
+
+import bisect
+from dataclasses import dataclass
+
+from phi_qnn.configs.recipe import Recipe
+from phi_qnn.configs.shape import Shape
+from phi_qnn.configs.socs import Soc
+from phi_qnn.static_model.architecture import EMBEDDING, HEAD, Architecture
+
+MAX_GRAPH_BYTES = 2**31
+MAX_CONTEXT_BYTES = 4 * 10**9
+# Smaller shards compile side by side, each in little memory.
+_PREFERRED_BYTES = 640 * 2**20
+_PREFERRED_BLOCKS = 8
+# Fitted to the compiler's output: see docs/performance.md.
+_ROW_BYTES = 16
+_HEAD_GRAPH_BYTES = 12_000
+_COMPILE_MEMORY_FACTOR = 5
+_WORKER_BYTES = 400 * 2**20
+
+
+@dataclass
+class ShardPlanner:
+    architecture: Architecture
+    recipe: Recipe
+    shape: Shape
+    soc: Soc
+
+    @property
+    def weight_copies(self) -> int:
+        return 1 if self.soc.shares_weights else len(self.shape.methods)
+
+    def weight_bytes(self, part: str) -> int:
+        matrices = self.architecture.matrices(part)
+        if part == EMBEDDING:
+            rows, columns = matrices[part]
+            return rows * (columns * self.recipe.embedding_bits // 8 + 2)
+        return sum(
+            self.recipe.format_of(self.architecture.tensor_name(part, name)).bytes_for(*size)
+            + size[0] * _ROW_BYTES
+            for name, size in matrices.items()
+        )
+
+    def graph_bytes(self, parts: list[str]) -> int:
+        return sum(self.weight_bytes(part) + self._code_bytes(part) for part in parts)
+
+    def context_bytes(self, parts: list[str]) -> int:
+        graphs = len(self.shape.methods)
+        copies = self.weight_copies
+        return sum(copies * self.weight_bytes(p) + graphs * self._code_bytes(p) for p in parts)
+
+    def compile_memory(self, parts: list[str]) -> int:
+        """The compiler holds several copies of the weights, at a byte or more for each."""
+        values = sum(r * c for p in parts for r, c in self.architecture.matrices(p).values())
+        return _WORKER_BYTES + _COMPILE_MEMORY_FACTOR * values
+
+    def deal(self, count: int | None = None) -> list[list[str]]:
+        """Runs of parts, the largest as small as it can be. Check them with `broken_limits`."""
+        parts, layers = self.architecture.parts, self.architecture.layers
+        sizes = [self.graph_bytes([part]) for part in parts]
+        if count is None:
+            needed = len(_fill(sizes, max(_PREFERRED_BYTES, *sizes)))
+            count = min(max(needed, -(-layers // _PREFERRED_BLOCKS)), layers)
+        count = min(count, len(parts))
+        limits = range(max(sizes), sum(sizes) + 1)
+        limit = limits[bisect.bisect_left(limits, True, key=lambda n: len(_fill(sizes, n)) <= count)]
+        runs = _fill(sizes, limit)
+        while len(runs) < count:
+            longest = max(runs, key=len)
+            at, half = runs.index(longest), len(longest) // 2
+            runs[at : at + 1] = [longest[:half], longest[half:]]
+        return [[parts[index] for index in run] for run in runs]
+
+    def broken_limits(self, shards: list[list[str]]) -> list[str]:
+        broken = []
+        if self.shape.max_seq_len > self.architecture.max_positions:
+            broken.append(
+                f"A context of {self.shape.max_seq_len} is longer than the model's own "
+                f"{self.architecture.max_positions} positions. Lower --max-seq-len."
+            )
+        if not self._fit(shards):
+            counts = range(len(shards), self.architecture.layers + 1)
+            enough = next((count for count in counts if self._fit(self.deal(count))), None)
+            broken.append(
+                f"With {len(shards)} shards the largest holds "
+                f"{max(map(self.context_bytes, shards)) / 1e9:.2f} GB, over the NPU's limit of "
+                "2 GiB a graph or 4 GB a context. "
+                + (f"Use --num-sharding {enough} or more." if enough else "Use a smaller recipe.")
+            )
+        return broken
+
+    def _fit(self, shards: list[list[str]]) -> bool:
+        return all(
+            self.graph_bytes(parts) < MAX_GRAPH_BYTES
+            and self.context_bytes(parts) < MAX_CONTEXT_BYTES
+            for parts in shards
+        )
+
+    def _code_bytes(self, part: str) -> int:
+        return 0 if part in (EMBEDDING, HEAD) else self.architecture.heads * _HEAD_GRAPH_BYTES
+
+
+def _fill(sizes: list[int], limit: int) -> list[list[int]]:
+    runs: list[list[int]] = []
+    room = 0
+    for index, size in enumerate(sizes):
+        if size > room:
+            runs.append([])
+            room = limit
+        runs[-1].append(index)
+        room -= size
+    return runs

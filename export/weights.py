@@ -1,0 +1,150 @@
+"""The two ways an export comes by its quantized weights: from a checkpoint, or from a bundle."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from phi_qnn.configs.recipe import DEFAULT_RECIPE, Recipe, load_recipe
+from phi_qnn.configs.shape import Shape
+from phi_qnn.errors import PhiQnnError
+from phi_qnn.export.bundle import Bundle
+from phi_qnn.export.manifest import (
+    PROGRAMS,
+    TOKENIZER,
+    SourceRecord,
+    WeightsRecord,
+    code_digest,
+    digest_of,
+)
+from phi_qnn.export.shards import ShardPlanner
+from phi_qnn.export.workspace import Workspace
+from phi_qnn.progress import progress
+from phi_qnn.quantize import pipeline
+from phi_qnn.quantize.budget import spend_budget
+from phi_qnn.quantize.part import part_file
+from phi_qnn.quantize.texts import CALIBRATION_SAMPLE, HELD_OUT_SAMPLE, read_token_ids
+from phi_qnn.static_model.architecture import Architecture
+from phi_qnn.static_model.checkpoint import Checkpoint
+from phi_qnn.static_model.tokenizer import Tokenizer
+
+
+class WeightsSource(ABC):
+    """Making one is quick and reads no weights. `key` is known after `prepare`."""
+
+    architecture: Architecture
+    recipe: Recipe
+    shape: Shape
+    record: SourceRecord
+    key: str
+
+    def prepare(self, planner: ShardPlanner) -> None:  # noqa: B027
+        """Check all input, before anything is written."""
+
+    @abstractmethod
+    def file_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def stage(self, workspace: Workspace) -> tuple[WeightsRecord, Recipe]:
+        """Put the weights and the tokenizer in the staging folder."""
+
+
+class BundleWeights(WeightsSource):
+    def __init__(self, path: str | os.PathLike[str], ptq: Any = None, *calibration: Any) -> None:
+        self.bundle = Bundle.open(path)
+        manifest = self.bundle.manifest
+        self.architecture, self.recipe = manifest.architecture, manifest.recipe
+        self.shape, self.record, self.key = manifest.shape, manifest.source, manifest.weights.key
+        recalibrate = any(setting is not None for setting in calibration)
+        if recalibrate or (ptq is not None and load_recipe(ptq) != self.recipe):
+            raise PhiQnnError(
+                f"{path} is already quantized, with the recipe {self.recipe.name}. To change "
+                f"the recipe or the calibration, export from its original, {self.record.name}."
+            )
+
+    def file_names(self) -> list[str]:
+        return [name for name in self.bundle.manifest.files if name not in PROGRAMS]
+
+    def stage(self, workspace: Workspace) -> tuple[WeightsRecord, Recipe]:
+        for name in self.file_names():
+            _copy(self.bundle.file(name), workspace.staging / name)
+        return self.bundle.manifest.weights, self.recipe
+
+
+class CheckpointWeights(WeightsSource):
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        ptq: Any = None,
+        calib: Any = None,
+        calib_tokens: Any = None,
+        size_budget: Any = None,
+    ) -> None:
+        self.recipe = load_recipe(DEFAULT_RECIPE if ptq is None else ptq)
+        self._calib = CALIBRATION_SAMPLE if calib is None else Path(calib).expanduser()
+        self._tokens = pipeline.CALIBRATION_TOKENS if calib_tokens is None else calib_tokens
+        self._size_budget = size_budget
+        pipeline.check_calibration_length(self._tokens)
+        self.checkpoint = checkpoint = Checkpoint.open(model)
+        self.architecture, self.shape = checkpoint.architecture, Shape()
+        self.record = SourceRecord(name=checkpoint.source.name, revision=checkpoint.source.revision)
+        self.tokenizer = Tokenizer(checkpoint.folder)
+
+    def prepare(self, planner: ShardPlanner) -> None:
+        self._spare_bytes = 0
+        if self._size_budget is not None:
+            smallest = planner.context_bytes(self.architecture.parts)
+            # The estimate can be a little low, and a budget is a ceiling.
+            self._spare_bytes = int(self._size_budget / 1.02 - smallest) // planner.weight_copies
+            if self._spare_bytes < 0:
+                raise PhiQnnError(
+                    f"The recipe {self.recipe.name} already needs {smallest * 1.02 / 1e6:.1f} MB, "
+                    "over the size budget. Raise the budget, or start from a smaller recipe."
+                )
+        self._calibration = read_token_ids(self._calib, self.tokenizer, self._tokens)
+        self._held_out = read_token_ids(HELD_OUT_SAMPLE, self.tokenizer, pipeline.HELD_OUT_TOKENS)
+        pipeline.check_calibration_length(len(self._calibration))
+        self.architecture.check_token_ids(self._calibration + self._held_out)
+        stats = {str(path): path.stat() for path in self.checkpoint.weight_files()}
+        self.key = digest_of(
+            [
+                {path: (s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()},
+                [path.read_bytes() for path in self.tokenizer.files()],
+                [self.architecture, self.recipe, self._spare_bytes],
+                [self._calibration, self._held_out],
+                code_digest("quantize", "static_model"),
+            ]
+        )
+
+    def file_names(self) -> list[str]:
+        tokenizer = [f"{TOKENIZER}/{path.name}" for path in self.tokenizer.files()]
+        return [*map(part_file, self.architecture.parts), *tokenizer]
+
+    def stage(self, workspace: Workspace) -> tuple[WeightsRecord, Recipe]:
+        with suppress(PhiQnnError):  # no bundle yet, or a damaged one
+            previous = BundleWeights(workspace.output)
+            if previous.key == self.key:
+                return previous.stage(workspace)
+        for path in self.tokenizer.files():
+            _copy(path, workspace.staging / TOKENIZER / path.name)
+        recipe = spend_budget(self.checkpoint, self.recipe, self._calibration, self._spare_bytes)
+        quantizer = pipeline.Quantizer(
+            self.checkpoint, recipe, self._calibration, self._held_out, workspace.staging
+        )
+        try:
+            with progress("Quantizing", len(self.architecture.parts)) as advance:
+                for _ in quantizer.run():
+                    advance(1)
+            score = quantizer.score()
+        except PhiQnnError:
+            workspace.discard()  # the input is at fault, so there is nothing to go on from
+            raise
+        tokens = quantizer.calibration_tokens
+        return WeightsRecord(key=self.key, calibration_tokens=tokens, held_out=score), recipe
+
+
+def _copy(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(exist_ok=True)
+    shutil.copyfile(source, destination)

@@ -1,0 +1,140 @@
+"""`plan`, `quantize_model` and `export_model`: from a checkpoint to a bundle."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from phi_qnn.configs.shape import Lookahead
+from phi_qnn.configs.socs import DEFAULT_SOC, load_soc
+from phi_qnn.errors import PhiQnnError
+from phi_qnn.export.bundle import Bundle
+from phi_qnn.export.compiler import Compiler
+from phi_qnn.export.manifest import PROGRAMS, FileRecord, Manifest
+from phi_qnn.export.plan import Plan, make_plan
+from phi_qnn.export.shards import ShardPlanner
+from phi_qnn.export.toolchain import library_folder
+from phi_qnn.export.weights import BundleWeights, CheckpointWeights, WeightsSource
+from phi_qnn.export.workspace import open_workspace
+
+PathLike = str | os.PathLike[str]
+
+
+class Settings(TypedDict, total=False):
+    """None, like leaving a setting out, means the default, or the source bundle's own value."""
+
+    ptq: PathLike | None
+    model_mode: str | None
+    prefill_ar_len: int | None
+    max_seq_len: int | None
+    lookahead: Lookahead | None
+    calib: PathLike | None
+    calib_tokens: int | None
+    size_budget: int | None
+
+
+def plan(
+    model: PathLike,
+    *,
+    soc: str = DEFAULT_SOC,
+    num_sharding: int | None = None,
+    **settings: Unpack[Settings],
+) -> Plan:
+    """Sizes, shards and limits, from the config alone."""
+    return make_plan(_Job.of(model, soc, settings).planner, num_sharding)
+
+
+def quantize_model(model: PathLike, output: PathLike, **settings: Unpack[Settings]) -> Bundle:
+    """Write a bundle for the simulator, which `export_model` can compile for any chip."""
+    job = _Job.of(model, DEFAULT_SOC, settings)
+    job.check(None)
+    return job.write(output, compiled=False)
+
+
+def export_model(
+    model: PathLike,
+    output: PathLike,
+    *,
+    soc: str = DEFAULT_SOC,
+    num_sharding: int | None = None,
+    jobs: int | None = None,
+    **settings: Unpack[Settings],
+) -> Bundle:
+    """Quantize a checkpoint, or take a bundle's weights, and compile them for a chip."""
+    if jobs is not None and jobs < 1:
+        raise PhiQnnError(f"Cannot compile with {jobs} jobs. Use 1 or more, or leave it out.")
+    library_folder()
+    job = _Job.of(model, soc, settings)
+    job.check(num_sharding)
+    return job.write(output, compiled=True, num_sharding=num_sharding, jobs=jobs)
+
+
+@dataclass
+class _Job:
+    source: WeightsSource
+    planner: ShardPlanner
+
+    @classmethod
+    def of(cls, model: PathLike, soc: str, settings: Settings) -> "_Job":
+        for name in settings.keys() - Settings.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        chip = load_soc(soc)
+        kind = BundleWeights if Bundle.exists(model) else CheckpointWeights
+        source = kind(model, *map(settings.get, ("ptq", "calib", "calib_tokens", "size_budget")))
+        lengths = ("model_mode", "prefill_ar_len", "max_seq_len", "lookahead")
+        shape = source.shape.changed(**{name: settings.get(name) for name in lengths})
+        return cls(source, ShardPlanner(source.architecture, source.recipe, shape, chip))
+
+    def check(self, num_sharding: int | None) -> None:
+        if broken := make_plan(self.planner, num_sharding).broken_limits:
+            raise PhiQnnError(" ".join(broken))
+
+    def write(
+        self,
+        output: PathLike,
+        compiled: bool,
+        num_sharding: int | None = None,
+        jobs: int | None = None,
+    ) -> Bundle:
+        folder = Path(output).expanduser().absolute()
+        planner, source = self.planner, self.source
+        crossing = planner.architecture.rope_boundary(planner.shape) is not None
+        programs = PROGRAMS[: 1 + crossing] if compiled else ()
+        with _explained_disk(folder):
+            source.prepare(planner)
+            names = [*programs, *source.file_names()]
+            with open_workspace(folder, source.key, names) as workspace:
+                weights, planner.recipe = source.stage(workspace)
+                staging, program = workspace.staging, None
+                if compiled:
+                    self.check(num_sharding)  # a size budget has widened some tensors
+                    shards = planner.deal(num_sharding)
+                    compiler = Compiler(planner, shards, staging, weights.key, workspace.logs)
+                    program = compiler.build(staging, jobs)
+                manifest = Manifest(
+                    source=source.record,
+                    architecture=planner.architecture,
+                    shape=planner.shape,
+                    recipe=planner.recipe,
+                    weights=weights,
+                    program=program,
+                    files={name: FileRecord.of(staging / name) for name in names},
+                )
+                workspace.commit(manifest)
+        return Bundle(folder, manifest)
+
+
+@contextmanager
+def _explained_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some disk space" if full else "Make it a folder that you can write to"
+        raise PhiQnnError(
+            f"Cannot write the bundle {folder}: {error}. {remedy}, then run the same command "
+            "again to go on from where it stopped."
+        ) from error
