@@ -18,12 +18,12 @@ class Constants:
         self.part = part
         self._made: dict[str, list[list[Tensor]]] = {}
 
-    def filters(self, name: str, rows: int) -> list[list[Tensor]]:
+    def filters(self, name: str, rows: int, input_scale: float) -> list[list[Tensor]]:
         """The weight, and the bias if any, of a 1x1 convolution for each run of `rows` rows."""
         if name not in self._made:
             codes = self.part.tensors.pop(f"{name}.codes")
             self._made[name] = [
-                self._filter(name, codes, slice(start, start + rows))
+                self._filter(name, codes, slice(start, start + rows), input_scale)
                 for start in range(0, len(codes), rows)
             ]
         return self._made[name]
@@ -56,7 +56,7 @@ class Constants:
             for kind, v in vectors.items()
         ]
 
-    def _filter(self, name: str, codes: np.ndarray, rows: slice) -> list[Tensor]:
+    def _filter(self, name: str, codes: np.ndarray, rows: slice, input_scale: float) -> list[Tensor]:
         label, tensors = f"{self.name}.{name}.{rows.start}", self.part.tensors
         codes = codes[rows]
         if (multipliers := tensors.get(f"{name}.multipliers")) is not None:
@@ -69,7 +69,8 @@ class Constants:
         scales = RowScales(self.part.weight_bits[name], tensors[f"{name}.scale"][rows], multipliers)
         made = [constant(f"{label}.weight", weight, scales)]
         if (bias := tensors.get(f"{name}.bias")) is not None:
-            unit = max(float(abs(bias[rows]).max()), 1e-6) / 2**30
-            steps = np.rint(bias[rows] / unit).astype(np.int32)
-            made.append(constant(f"{label}.bias", steps, Encoding(unit, 0, 32)))
+            # The NPU adds a bias to the integer sums as it is, whatever scale it is declared with.
+            units = scales.scale * np.float32(input_scale)
+            steps = np.rint(bias[rows] / units.astype(np.float64)).astype(np.int32)
+            made.append(constant(f"{label}.bias", steps, RowScales(32, units)))
         return made

@@ -57,10 +57,11 @@ class GraphOps:
     def project(
         self, source: str, x: Heads, names: Sequence[str], head_size: int = 0
     ) -> list[Heads]:
+        rows, scale = head_size or _MAX_FILTER_ROWS, self.encodings[source].scale
         results = [
             [
                 self._convolve(x[0], tensors, self.encodings[name])
-                for tensors in self.constants.filters(name, head_size or _MAX_FILTER_ROWS)
+                for tensors in self.constants.filters(name, rows, scale)
             ]
             for name in names
         ]

@@ -18,7 +18,6 @@ _FIXED_POINT = {
     "int8": "SFIXED_POINT_8",
     "int32": "SFIXED_POINT_32",
 }
-_OUTPUT_CHANNEL_AXIS = 3
 
 
 def compile_graphs(graphs: dict[str, Graph], options: bytes) -> np.ndarray:
@@ -95,12 +94,13 @@ def _quantization(tensor: Tensor) -> tuple[str, dict[str, Any]]:
         return "SCALE_OFFSET", {"scale": encoding.scale, "offset": -encoding.zero_point}
     rows = np.zeros(len(encoding.scale), [("scale", np.float32), ("offset", np.int32)])
     rows["scale"] = encoding.scale
+    axis = len(tensor.shape) - 1
     if encoding.multipliers is None:
-        kind = "AXIS_SCALE_OFFSET" if encoding.bits == 8 else "BW_AXIS_SCALE_OFFSET"
-        return kind, {"axis": _OUTPUT_CHANNEL_AXIS, "scale_offset": rows, "bitwidth": encoding.bits}
+        kind = "BW_AXIS_SCALE_OFFSET" if encoding.bits == 4 else "AXIS_SCALE_OFFSET"
+        return kind, {"axis": axis, "scale_offset": rows, "bitwidth": encoding.bits}
     storage = qnn.Qnn_BlockwiseExpansionBlockScaleStorageType_t
     return "BLOCKWISE_EXPANSION", {
-        "axis": _OUTPUT_CHANNEL_AXIS,
+        "axis": axis,
         "block_scale_offset": rows,
         "num_blocks_per_axis": encoding.multipliers.shape[1],
         "block_scale_bitwidth": 4,

@@ -19,7 +19,7 @@ from phi_qnn.quantize.simulator import SimulatedOps
 from phi_qnn.static_model.architecture import EMBEDDING, HEAD, Architecture
 from phi_qnn.static_model.checkpoint import Weights
 from phi_qnn.static_model.decoder import KEYS, OUTPUT, RESIDUAL, SCORES, VALUES
-from phi_qnn.static_model.float_ops import FloatOps
+from phi_qnn.static_model.float_ops import FloatOps, linear
 
 # One of the 16 bits is kept for text that is louder than the calibration sample.
 _HEADROOM = float(os.environ.get("HR", 2))
@@ -74,7 +74,7 @@ class Calibrator(SimulatedOps):
     def products(self, source: str, x: Tensor, names: Sequence[str]) -> list[Tensor]:
         inputs = x.flatten(0, 2)
         # A window's first token is unlike the others, and often far louder.
-        typical = x[:, :, 1:].mean((0, 1, 2))
+        typical = x[:, :, 1:].mean((0, 1, 2))[None]
         typical = SimulatedOps.emit(self, source, typical)
         feedback: dict[int | None, Feedback] = {}
         for name in names:
@@ -82,11 +82,14 @@ class Calibrator(SimulatedOps):
             if self.recipe.rounding == "gptq" and form.block not in feedback:
                 feedback[form.block] = plan_feedback(inputs, form.block)
             weight = self.floats.pop(f"{name}.weight")
-            self._store(name, form, round_matrix(weight, form, feedback.get(form.block)))
+            bias = self.weights.get(f"{name}.bias", weight.new_zeros(len(weight)))
+            # A bias is stored in 32 bits, in units of the input's scale times the row's.
+            least_scale = bias.abs() / (self.encodings[source].scale * 2**29)
+            rounded = round_matrix(weight, form, feedback.get(form.block), least_scale)
+            self._store(name, form, rounded)
             if "correct_bias" in self.recipe.transforms:
-                bias = self.weights.pop(f"{name}.bias", 0)
-                [rounded] = super().products(source, typical, [name])
-                self.weights[f"{name}.bias"] = bias + weight @ typical - rounded
+                [found] = super().products(source, typical, [name])
+                self.weights[f"{name}.bias"] = bias + (linear(typical, weight, bias) - found)[0]
         if self.name == HEAD:
             x = inputs[None, None, :: len(inputs) // _HEAD_TOKENS | 1]
         return super().products(source, x, names)

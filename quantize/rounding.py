@@ -27,10 +27,13 @@ class Feedback(NamedTuple):
     order: Tensor
     carry: Tensor
     importance: Tensor
+    power: Tensor
+    """Each input column's mean square, in the matrix's own order."""
 
 
 def plan_feedback(inputs: Tensor, block: int | None) -> Feedback:
     """From a projection's inputs [tokens, columns]."""
+    loudness = inputs.square().mean(0)
     # A text's first token is often a thousand times as loud as the rest, and would drown them.
     sizes = inputs.norm(dim=1, keepdim=True).clamp_min(1e-12)
     inputs = inputs * (float(os.environ.get("CAP", 3)) * sizes.median() / sizes).clamp_max(1)
@@ -44,20 +47,25 @@ def plan_feedback(inputs: Tensor, block: int | None) -> Feedback:
     hessian.diagonal().add_(_DAMPING * power.mean() + 1e-12)
     factor = torch.linalg.cholesky(hessian).flip(0, 1)
     pivots = factor.diagonal().clone()
-    return Feedback(order, factor.div_(pivots), pivots.square())
+    return Feedback(order, factor.div_(pivots), pivots.square(), loudness)
 
 
-def round_matrix(weight: Tensor, form: WeightFormat, feedback: Feedback | None = None) -> Rounded:
+def round_matrix(
+    weight: Tensor,
+    form: WeightFormat,
+    feedback: Feedback | None = None,
+    least_scale: Tensor | None = None,
+) -> Rounded:
     """Rows are independent, so tiles of them bound the memory."""
     tile_values = 2**25 if feedback else 2**18
     rows, columns = weight.shape
     codes = weight.new_empty(rows, columns, dtype=torch.int8)
-    scale = weight.new_empty(rows)
+    scale = weight.new_zeros(rows) if least_scale is None else least_scale.clone()
     blocks = columns // form.block if form.block else 0
     multipliers = weight.new_empty(rows, blocks, dtype=torch.uint8)
     step = max(1, tile_values // columns)
     for tile in (slice(start, start + step) for start in range(0, rows, step)):
-        scale[tile] = _row_scales(weight[tile], form)
+        scale[tile].clamp_min_(_row_scales(weight[tile], form, feedback))
         steps = weight[tile] / scale[tile, None]
         if feedback:
             _gptq(steps, form, feedback, codes[tile], multipliers[tile])
@@ -75,7 +83,7 @@ def _snap_(steps: Tensor, bits: int) -> Tensor:
     return steps.round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
-def _row_scales(weight: Tensor, form: WeightFormat) -> Tensor:
+def _row_scales(weight: Tensor, form: WeightFormat, feedback: Feedback | None) -> Tensor:
     top = 2 ** (form.bits - 1)
     reach = torch.maximum(weight.amax(1) / (top - 1), weight.amin(1) / -top).clamp_min(1e-10)
     if form.block:
@@ -84,8 +92,9 @@ def _row_scales(weight: Tensor, form: WeightFormat) -> Tensor:
         return reach
     # Sixteen levels serve the bulk of a row better when its few largest values are clipped.
     candidates = torch.linspace(0.4, 1, 13, device=weight.device)[:, None] * reach
+    power = feedback.power if feedback else weight.new_ones(weight.shape[1])
     errors = [
-        (_snap_(weight / scale[:, None], 4).mul_(scale[:, None]).sub_(weight)).norm(dim=1)
+        (_snap_(weight / scale[:, None], 4).mul_(scale[:, None]).sub_(weight)).square_() @ power
         for scale in candidates
     ]
     best = candidates.gather(0, torch.stack(errors).argmin(0)[None])[0]
@@ -104,7 +113,7 @@ def _choose_multipliers(steps: Tensor, importance: Tensor) -> Tensor:
 def _gptq(
     steps: Tensor, form: WeightFormat, feedback: Feedback, codes: Tensor, multipliers: Tensor
 ) -> None:
-    order, carry, importance = feedback
+    order, carry, importance, _ = feedback
     # A column's row of `errors` holds its weights, and then what rounding left over.
     errors = steps.T[order].contiguous()
     rounded = torch.empty_like(errors)
