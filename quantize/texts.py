@@ -73,6 +73,12 @@ def read_token_ids(path: Path, tokenizer: Tokenizer, count: int) -> list[int]:
     return ids
 
 
+def read_prompt(path: Path) -> str:
+    """Without the line end that editors add."""
+    with explained(f"Cannot read {path}", "Give a UTF-8 text file.", OSError, ValueError):
+        return _read_text(path).rstrip("\n")
+
+
 def _read_text(path: Path) -> str:
     with path.open("rb") as file:
         content = file.read(MAX_TEXT_BYTES + 1)
