@@ -1,6 +1,7 @@
 """The child's side of `Worker`: calls each function that it is sent."""
 
 import fcntl
+import importlib.util
 import os
 import pkgutil
 import signal
@@ -17,6 +18,12 @@ def _die_with_parent() -> None:
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
 
 
+def _skip_exir_start_up() -> None:
+    """That package's __init__ spends seconds loading graph passes, and we need its schema only."""
+    if spec := importlib.util.find_spec("executorch.exir"):
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+
+
 def _serve(connection: Connection) -> None:
     while True:
         function, arguments = connection.recv()
@@ -29,4 +36,5 @@ def _serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     _die_with_parent()
+    _skip_exir_start_up()
     _serve(Connection(int(sys.argv[1])))
