@@ -18,7 +18,7 @@ _LEAST_NOISE = 1e-15
 
 
 def relative_noise(reference: Tensor, value: Tensor) -> Tensor:
-    """Noise power over signal power for each token, so that a few loud ones do not hide the rest."""
+    """Noise power over signal power for each token, lest a few loud ones hide the rest."""
     signal = vector_norm(reference, dim=-1).clamp_min(_LEAST_NOISE)
     return (vector_norm(reference - value, dim=-1) / signal).square().flatten()
 
