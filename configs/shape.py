@@ -28,8 +28,8 @@ class Lookahead(Record):
 
 class Shape(Record):
     model_mode: Annotated[Literal["hybrid", "kv", "lookahead"], any_case] = "hybrid"
-    prefill_ar_len: int = Field(32, ge=1, le=2048)
-    max_seq_len: int = Field(128, ge=2, le=MAX_CONTEXT)
+    prefill_ar_len: int = Field(default=32, ge=1, le=2048)
+    max_seq_len: int = Field(default=128, ge=2, le=MAX_CONTEXT)
     lookahead: Lookahead | None = None
 
     @model_validator(mode="after")
