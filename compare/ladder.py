@@ -68,7 +68,7 @@ def compare_bundle(
     greedy_tokens = _DEFAULT_TOKENS[on][1] if greedy_tokens is None else greedy_tokens
     bundle = Bundle.open(bundle_path)
     tokenizer = Tokenizer(bundle.tokenizer_folder())
-    path = HELD_OUT_SAMPLE if text is None else Path(text).expanduser()
+    path = HELD_OUT_SAMPLE if text is None else Path(text)
     windows = _windows(bundle.manifest, read_token_ids(path, tokenizer, text_tokens))
     checkpoint = _open_original(bundle.manifest, model)
 

@@ -80,7 +80,7 @@ def read_prompt(path: Path) -> str:
 
 
 def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
+    with path.expanduser().open("rb") as file:
         content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
         raise PhiQnnError(
