@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import logging
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -29,8 +28,6 @@ _MIRRORED = {
     "MergedWithNext": "MergedWithPrevious",
 }
 _UNKNOWN_TO_CPP = ("Contiguous", "MergedWithNext")
-
-log = logging.getLogger(__name__)
 
 
 def write_patched_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
@@ -91,10 +88,10 @@ def _mend_split(split: Json) -> None:
             )
         split.update(invert=False, behavior=_MIRRORED[behavior])
     if split["behavior"] in _UNKNOWN_TO_CPP:
-        log.warning(
-            "The tokenizer has a Split with the behaviour %s, which has no equivalent in "
+        print(
+            f"The tokenizer's Split behaviour {split['behavior']} has no equivalent in "
             "ExecuTorch's C++ tokenizer. Tokenize on the host, as `phi-qnn run --on device` does.",
-            split["behavior"],
+            file=sys.stderr,
         )
 
 

@@ -32,7 +32,6 @@ PHRASES = [
     *("\r\n", "\n\n", "naïve", "e\u0301", "Привет", "你好，世界", "مرحبا", "👩‍💻", "$()", "\u00a0"),
 ]
 
-seeded = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 # Regex engines follow different Unicode versions, so they agree on long-assigned characters only.
 characters = st.characters(exclude_categories=["Cs", "Cn"]).filter(
     lambda c: unicodedata.ucd_3_2_0.category(c) == unicodedata.category(c)
@@ -98,7 +97,7 @@ def test_phi_4_minis_split_becomes_isolated(phi_4):
     assert (split["behavior"], split["invert"]) == ("Isolated", False)
 
 
-@seeded
+@settings(max_examples=500)
 @given(texts)
 @example("I'LL pay   1234567 €\r\n\n  <|end|> ok ")
 def test_original_and_patched_give_the_same_ids_in_python_and_cpp(phi_4, text):
@@ -136,7 +135,7 @@ def test_other_inverted_splits_keep_their_meaning(pattern, behavior):
     patched = in_hugging_face(patch_tokenizer(content(original)))
     assert content(patched)["pre_tokenizer"]["invert"] is False
 
-    @settings(seeded, max_examples=40)
+    @settings(max_examples=40)
     @given(st.text("ab c"))
     def same_pieces(text):
         assert pieces(patched, text) == pieces(original, text)
@@ -151,10 +150,10 @@ def test_a_split_that_drops_text_has_no_equivalent(pattern):
         patch_tokenizer(content(original))
 
 
-def test_a_behaviour_that_cpp_lacks_is_reported(caplog):
+def test_a_behaviour_that_cpp_lacks_is_reported(capsys):
     original = with_pre_tokenizer(pre_tokenizers.Split("a", "merged_with_previous", invert=True))
     patch_tokenizer(content(original))
-    assert "MergedWithNext" in caplog.text
+    assert "MergedWithNext" in capsys.readouterr().err
 
 
 def phi_3(form):
