@@ -1,0 +1,1 @@
+"""A phone for the tests: adb's device side on loopback, and a runner that uses the emulator."""
