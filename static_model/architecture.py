@@ -12,6 +12,13 @@ from phi_qnn.errors import PhiQnnError
 EMBEDDING = "embedding"
 HEAD = "head"
 
+MAX_VOCAB_SIZE = 2**20
+MAX_HIDDEN_SIZE = 2**15
+MAX_INTERMEDIATE_SIZE = 2**16
+MAX_LAYERS = 256
+MAX_HEADS = 256
+MAX_HEAD_SIZE = 1024
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Positive = Annotated[float, Field(gt=0)]
 
@@ -22,8 +29,8 @@ class Rope(Record):
     """How many of a head's channels rotate."""
     short_factor: tuple[Positive, ...] | None = None
     long_factor: tuple[Positive, ...] | None = None
-    original_length: int | None = Field(None, ge=2)
-    attention_factor: float = Field(1.0, gt=0, lt=2)
+    original_length: int | None = Field(default=None, ge=2)
+    attention_factor: float = Field(default=1.0, gt=0, lt=2)
 
     @model_validator(mode="after")
     def _one_factor_a_pair(self) -> Self:
@@ -35,13 +42,13 @@ class Rope(Record):
 
 
 class Architecture(Record):
-    vocab_size: int = Field(ge=1, le=2**20)
-    hidden_size: int = Field(ge=1, le=2**15)
-    intermediate_size: int = Field(ge=1, le=2**16)
-    layers: int = Field(ge=1, le=256)
-    heads: int = Field(ge=1, le=256)
-    kv_heads: int = Field(ge=1, le=256)
-    head_size: int = Field(ge=2, le=1024)
+    vocab_size: int = Field(ge=1, le=MAX_VOCAB_SIZE)
+    hidden_size: int = Field(ge=1, le=MAX_HIDDEN_SIZE)
+    intermediate_size: int = Field(ge=1, le=MAX_INTERMEDIATE_SIZE)
+    layers: int = Field(ge=1, le=MAX_LAYERS)
+    heads: int = Field(ge=1, le=MAX_HEADS)
+    kv_heads: int = Field(ge=1, le=MAX_HEADS)
+    head_size: int = Field(ge=2, le=MAX_HEAD_SIZE)
     max_positions: int = Field(ge=2)
     rope: Rope
     norm_eps: float = Field(ge=0)

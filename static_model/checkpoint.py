@@ -1,6 +1,7 @@
 """A checkpoint's weights, read one part at a time and all accounted for."""
 
 import os
+import pickle
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,12 @@ from phi_qnn.static_model.source import Source
 Weights = dict[str, torch.Tensor]
 
 _RESTORE = "Download or save the checkpoint again."
+_WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
 # Buffers that older releases of transformers saved, and that the config fixes anyway.
 _DERIVED = ("rotary_emb.inv_freq",)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -90,18 +97,22 @@ class Checkpoint:
         return entries
 
     def _find_files(self) -> list[Path]:
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if single := self.source.fetch(name):
-                return [single]
-            if index := self.source.fetch(f"{name}.index.json"):
-                with explained(f"{index} is damaged", _RESTORE, KeyError, AttributeError):
-                    shards = sorted(set(map(str, read_mapping(index)["weight_map"].values())))
-                return [self._fetch_shard(shard) for shard in shards]
+        stated = self.config.get("transformers_weights")
+        names = [str(stated)] if stated else _WEIGHT_FILES
+        # Files that are here already come first, so that a cached model needs no network.
+        present = self.source.file_names()
+        for name in sorted(names, key=lambda name: name not in present):
+            if path := self.source.fetch(name):
+                return self._fetch_shards(path) if name.endswith(".index.json") else [path]
         raise PhiQnnError(
-            f"{self.source.name} has no model.safetensors or pytorch_model.bin. Give the folder "
-            "of a full checkpoint: merge an adapter into its base model first, and use the "
-            "original in place of a GGUF file."
+            f"{self.source.name} has no weights: none of {', '.join(names)}. Give the folder of a "
+            "full checkpoint, and use the original in place of a GGUF file."
         )
+
+    def _fetch_shards(self, index: Path) -> list[Path]:
+        with explained(f"{index} is damaged", _RESTORE, KeyError, AttributeError):
+            names = sorted(set(map(str, read_mapping(index)["weight_map"].values())))
+        return [self._fetch_shard(name) for name in names]
 
     def _fetch_shard(self, name: str) -> Path:
         if path := self.source.fetch(name):
@@ -143,4 +154,12 @@ def _mapped(file: Path) -> Iterator[Weights]:
             with safe_open(file, "pt") as opened:
                 yield {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
         else:
-            yield torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            yield _unpickled(file)
+
+
+def _unpickled(file: Path) -> Weights:
+    try:
+        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError as error:
+        # torch's own message advises letting the file's code run.
+        raise ValueError("it is damaged, or holds more than plain tensors") from error

@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from phi_qnn.errors import PhiQnnError, explained
+from phi_qnn.static_model import architecture as limits
 from phi_qnn.static_model.architecture import Activation, Architecture, Rope
 
 MODEL_TYPES = ("phi3", "phi", "llama", "mistral")
@@ -31,6 +32,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_python": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
@@ -45,6 +48,15 @@ _ROPE_KEYS = """
     type rope_type rope_theta partial_rotary_factor factor short_factor long_factor
     attention_factor original_max_position_embeddings
 """.split()  # noqa: SIM905
+_SIZE_LIMITS = {
+    "vocab_size": limits.MAX_VOCAB_SIZE,
+    "hidden_size": limits.MAX_HIDDEN_SIZE,
+    "intermediate_size": limits.MAX_INTERMEDIATE_SIZE,
+    "num_hidden_layers": limits.MAX_LAYERS,
+    "num_attention_heads": limits.MAX_HEADS,
+    "num_key_value_heads": limits.MAX_HEADS,
+    "head_dim": limits.MAX_HEAD_SIZE,
+}
 # Keys that change the arithmetic somewhere, with the value at which they do nothing.
 _NEUTRAL = {
     "is_causal": True,
@@ -53,6 +65,7 @@ _NEUTRAL = {
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
     "clip_qkv": None,
+    "configuration_files": None,
 }
 
 
@@ -65,8 +78,10 @@ def transformers_config(raw: dict[str, Any]) -> Any:
 
 def read_architecture(raw: dict[str, Any]) -> Architecture:
     _check_kind(raw)
+    _check_sizes(raw)
     # transformers reports a malformed value under any of several exception types.
     with explained("config.json is not usable", "Correct or restore that file.", Exception):
+        _check_yarn(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
         return _architecture(raw, transformers_config(raw))
 
 
@@ -85,6 +100,22 @@ def _check_kind(raw: dict[str, Any]) -> None:
                 f"This checkpoint is already quantized (config.json has {key}). "
                 "Use the original bf16, fp16 or fp32 model."
             )
+
+
+def _check_sizes(raw: dict[str, Any]) -> None:
+    for key, limit in _SIZE_LIMITS.items():
+        size = raw.get(key)
+        if size is not None and not (isinstance(size, int) and 1 <= size <= limit):
+            raise PhiQnnError(
+                f"config.json sets {key} to {size!r:.80}, which is not a whole number from 1 to "
+                f"{limit:,}. Correct or restore that file."
+            )
+
+
+def _check_yarn(rope: dict[str, Any]) -> None:
+    """Phi-3's config would take real YaRN for a LongRoPE that has lost its factors."""
+    if rope.get("rope_type", rope.get("type")) == "yarn" and "long_factor" not in rope:
+        raise _not_implemented("rope_type", "yarn")
 
 
 def _not_implemented(key: str, value: object) -> PhiQnnError:
@@ -134,8 +165,7 @@ def _architecture(raw: dict[str, Any], config: Any) -> Architecture:
 def _rope(config: Any, head_size: int, may_be_partial: bool) -> Rope:
     values = config.rope_parameters
     kind = values["rope_type"]
-    if kind in ("su", "yarn") and "long_factor" in values:
-        kind = "longrope"
+    # Phi-3's config has renamed su and yarn by now. In other layouts yarn is another method.
     if kind not in ("default", "linear", "longrope"):
         raise _not_implemented("rope_type", kind)
     for key in values.keys() - set(_ROPE_KEYS):
@@ -143,8 +173,11 @@ def _rope(config: Any, head_size: int, may_be_partial: bool) -> Rope:
     share = float(values.get("partial_rotary_factor", 1.0))
     if share != 1 and not may_be_partial:
         raise _not_implemented("partial_rotary_factor (in a Llama or Mistral layout)", share)
-    plain = Rope(theta=values["rope_theta"], size=int(head_size * share))
-    if kind == "default" or plain.size > min(head_size, 1024):  # Architecture refuses the latter
+    size = int(head_size * share)
+    if size % 2 or not 0 < size <= head_size:
+        raise _not_implemented(f"partial_rotary_factor (for heads of {head_size})", share)
+    plain = Rope(theta=values["rope_theta"], size=size)
+    if kind == "default":
         return plain
     scaling: dict[str, Any]
     if kind == "linear":
@@ -153,11 +186,12 @@ def _rope(config: Any, head_size: int, may_be_partial: bool) -> Rope:
         length = getattr(config, "original_max_position_embeddings", None)
         length = length or values["original_max_position_embeddings"]
         stretch = max(values.get("factor") or config.max_position_embeddings / length, 1)
+        stated = values.get("attention_factor")
         derived = math.sqrt(1 + math.log(stretch) / math.log(length))
         scaling = {
             "short_factor": list(values["short_factor"]),
             "long_factor": list(values["long_factor"]),
             "original_length": length,
-            "attention_factor": values.get("attention_factor") or derived,
+            "attention_factor": derived if stated is None else stated,
         }
     return Rope(theta=plain.theta, size=plain.size, **scaling)

@@ -63,6 +63,13 @@ class Source:
         return cls(name, Path(folder), Path(folder).name)
 
     def config(self) -> dict[str, Any]:
+        # transformers would apply such an adapter, so the weights beside it are not the model.
+        if "adapter_config.json" in self.file_names():
+            raise PhiQnnError(
+                f"{self.name} holds an adapter. Merge it into its base model (PEFT's "
+                "merge_and_unload, then save_pretrained) and use that folder. If the weights "
+                "here are merged already, use a copy without adapter_config.json."
+            )
         if not (self.folder / self.config_name).exists():
             raise _no_config(self.name, self.file_names())
         return read_mapping(inside(self.folder, self.config_name))
@@ -83,11 +90,6 @@ class Source:
 
 
 def _no_config(name: str, files: list[str]) -> PhiQnnError:
-    if "adapter_config.json" in files:
-        return PhiQnnError(
-            f"{name} holds only an adapter. Merge it into its base model (PEFT's "
-            "merge_and_unload, then save_pretrained) and use that folder."
-        )
     if any(file.lower().endswith("gguf") for file in [name, *files]):
         return PhiQnnError(
             f"{name} is a GGUF model, which cannot be read. "

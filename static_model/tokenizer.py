@@ -37,7 +37,20 @@ class Tokenizer:
         if not self.exists:
             raise PhiQnnError(f"{self.folder} has no tokenizer. {remedy}")
         with explained(f"Cannot load the tokenizer in {self.folder}", remedy, Exception):
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(
+                self.folder, config=self._class_hints(), trust_remote_code=False
+            )
+
+    def _class_hints(self) -> Any:
+        """All that transformers needs of config.json, which it could read as plain UTF-8 only."""
+        from transformers import AutoConfig
+
+        path = self.folder / "config.json"
+        values = read_mapping(path) if path in self.files() else {}
+        if "model_type" not in values:
+            return None
+        named = values.get("tokenizer_class")
+        return AutoConfig.for_model(values["model_type"], tokenizer_class=named)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
