@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel, ConfigDict
+from ruamel.yaml import YAML, YAMLError
 
 from phi_qnn.errors import PhiQnnError, explained
 
@@ -21,13 +21,14 @@ class Record(BaseModel):
 
 def read_mapping(path: Path, limit: int = MAX_DATA_BYTES) -> dict[str, Any]:
     """The keys and values of a JSON or YAML file. Both parsers detect the text's encoding."""
-    faults = (OSError, ValueError, RecursionError, yaml.YAMLError)
+    faults = (OSError, ValueError, TypeError, RecursionError, YAMLError)
     with explained(f"Cannot read {path}", "Correct or restore that file.", *faults):
         if not path.is_file():
             raise FileNotFoundError("there is no such file")
         if path.stat().st_size > limit:
             raise ValueError(f"it is over the limit of {limit:,} bytes")
-        parse = json.loads if path.suffix.lower() == ".json" else yaml.safe_load
+        # Unlike PyYAML, this parser refuses a key that is given twice.
+        parse = json.loads if path.suffix.lower() == ".json" else YAML(typ="safe", pure=True).load
         content = parse(path.read_bytes())
     if not isinstance(content, dict):
         raise PhiQnnError(f"{path} does not hold keys and values. Correct or restore that file.")

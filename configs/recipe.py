@@ -15,7 +15,9 @@ from phi_qnn.errors import PhiQnnError, explained
 DEFAULT_RECIPE = "16a8w"
 _MAX_RECIPE_BYTES = 2**17
 
-Transform = Literal["rotate_residual", "rotate_values", "rescale_mlp", "smooth_keys", "correct_bias"]
+Transform = Literal[
+    "rotate_residual", "rotate_values", "rescale_mlp", "smooth_keys", "correct_bias"
+]
 
 
 class WeightFormat(Record):
@@ -40,7 +42,7 @@ class Recipe(Record):
     head: WeightFormat = WeightFormat(bits=8)
     embedding_bits: Literal[8, 16] = 8
     cache_bits: Literal[8, 16] = 16
-    overrides: dict[str, WeightFormat] = {}
+    overrides: dict[str, WeightFormat] = Field(default_factory=dict)
     """By tensor name or pattern, such as `layers.*.down`; the last match wins."""
     rounding: Annotated[Literal["nearest", "gptq"], any_case] = "nearest"
     transforms: tuple[Annotated[Transform, any_case], ...] = (
@@ -50,7 +52,7 @@ class Recipe(Record):
         "smooth_keys",
         "correct_bias",
     )
-    max_kl: float = Field(2.0, gt=0)
+    max_kl: float = Field(default=2.0, gt=0)
     """An export whose held-out sample scores worse than this fails."""
 
     def format_of(self, tensor: str) -> WeightFormat:

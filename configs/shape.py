@@ -17,9 +17,9 @@ any_case = BeforeValidator(lambda text: text.strip().lower() if isinstance(text,
 class Lookahead(Record):
     """The stock runner's three lookahead flags."""
 
-    ngram: int = Field(5, ge=3, le=16)
-    window: int = Field(4, ge=1, le=64)
-    gcap: int = Field(4, ge=1, le=64)
+    ngram: int = Field(default=5, ge=3, le=16)
+    window: int = Field(default=4, ge=1, le=64)
+    gcap: int = Field(default=4, ge=1, le=64)
 
     @property
     def rows(self) -> int:
