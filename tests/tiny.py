@@ -94,3 +94,28 @@ def reference_greedy(model, ids, count):
 def mean_kl(reference, logits):
     target, other = reference.log_softmax(-1), logits.log_softmax(-1)
     return float(torch.nn.functional.kl_div(other, target, reduction="batchmean", log_target=True))
+
+
+def edit_config(folder, drop=(), **changes):
+    path = folder / "config.json"
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: values[key] for key in values if key not in drop}))
+
+
+def transformers_model(folder):
+    """As transformers reads the folder's own files."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=False
+    )
+    return model.requires_grad_(False)
+
+
+def distance(expected, logits):
+    return float((expected - logits).abs().max())
+
+
+def assert_greedy(model, prompt, new_ids):
+    """Each new token is the model's best, but for a tie that rounding may settle either way."""
+    for step, token in enumerate(new_ids):
+        logits = model.logits([*prompt, *new_ids[:step]])[-1]
+        assert logits[token] > logits.max() - 0.03
