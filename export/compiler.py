@@ -85,7 +85,9 @@ class Compiler:
         waiting = [index for index, blob in enumerate(blobs) if not CompiledShard.is_done(blob)]
         waiting.sort(key=lambda index: -len(self.shards[index]))
         memory = {index: self.planner.compile_memory(self.shards[index]) for index in waiting}
-        room = float("inf") if jobs else psutil.virtual_memory().available
+        # Half of the machine's memory stays with the user's other programs.
+        host = psutil.virtual_memory()
+        room = float("inf") if jobs else min(host.available, host.total / 2)
         jobs = jobs or len(os.sched_getaffinity(0))
         running: dict[Future[None], int] = {}
 

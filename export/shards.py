@@ -16,8 +16,8 @@ _PREFERRED_BLOCKS = 8
 # Fitted to the compiler's output: see docs/performance.md.
 _ROW_BYTES = 16
 _HEAD_GRAPH_BYTES = 12_000
-_COMPILE_MEMORY_FACTOR = 5
-_WORKER_BYTES = 400 * 2**20
+_COMPILE_MEMORY_FACTOR = 8.2
+_WORKER_BYTES = 150 * 2**20
 
 
 @dataclass
@@ -53,7 +53,7 @@ class ShardPlanner:
     def compile_memory(self, parts: list[str]) -> int:
         """The compiler holds several copies of the weights, at a byte or more for each."""
         values = sum(r * c for p in parts for r, c in self.architecture.matrices(p).values())
-        return _WORKER_BYTES + _COMPILE_MEMORY_FACTOR * values
+        return _WORKER_BYTES + int(_COMPILE_MEMORY_FACTOR * values)
 
     def deal(self, count: int | None = None) -> list[list[str]]:
         """Runs of parts, the largest as small as it can be. Check them with `broken_limits`."""

@@ -40,6 +40,8 @@ def worker_environment() -> dict[str, str]:
     paths = [str(library_folder()), os.environ.get("LD_LIBRARY_PATH")]
     return os.environ | {
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths)),
+        # Huge pages spare the compiler most of its page faults.
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
         # ExecuTorch downloads an SDK of its own unless this is set.
         "QNN_SDK_ROOT": os.environ.get("QNN_SDK_ROOT", ""),
     }

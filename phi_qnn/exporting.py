@@ -1,6 +1,5 @@
 """`plan`, `quantize_model` and `export_model`: from a checkpoint to a bundle."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -132,9 +131,7 @@ def _explained_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some disk space" if full else "Make it a folder that you can write to"
         raise PhiQnnError(
-            f"Cannot write the bundle {folder}: {error}. {remedy}, then run the same command "
-            "again to go on from where it stopped."
+            f"Cannot write the bundle {folder}: {error}. Make sure that it is a writable folder "
+            "with free disk space, then run the same command again to go on where it stopped."
         ) from error

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from phi_qnn.errors import explained
 from phi_qnn.quantize.encoding import FIXED, Encoding
@@ -47,9 +47,12 @@ class QuantizedPart:
 
 def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
     """The file appears whole or not at all."""
-    from safetensors.torch import save
+    from safetensors.torch import save_file
 
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    partial.write_bytes(save({name: t.contiguous() for name, t in tensors.items()}, metadata))
+    try:
+        save_file({name: t.contiguous() for name, t in tensors.items()}, partial, metadata)
+    except SafetensorError as error:
+        raise OSError(error) from error
     partial.replace(path)

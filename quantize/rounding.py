@@ -10,7 +10,7 @@ from phi_qnn.configs.recipe import WeightFormat
 from phi_qnn.static_model.float_ops import linear
 
 _MAX_MULTIPLIER = 16
-_DAMPING = float(os.environ.get("DAMP", 0.05))
+_DAMPING = float(os.environ.get("DAMP", 0.2))
 _PANEL = 256
 _STRIP = 16
 
