@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import tiny
 import torch
 from phone.android import FOLDER
 from phone.runners import FLAGS
-from phone.server import attach
+from phone.server import attach, wait_until
 from pytorch_tokenizers import CppHFTokenizer
 
 import phi_qnn
@@ -123,6 +124,25 @@ def test_a_link_that_drops_during_a_push_leaves_no_model(bundle, on_phone, phone
     expected = emulators.model(bundle).generate(PROMPT, 2).token_ids
     assert on_phone(bundle).generate(PROMPT, 2).token_ids == expected
     assert f"{FOLDER}/model.pte.part" not in phone.files()
+
+
+def test_a_slow_push_shows_how_much_has_arrived(bundle, on_phone, phone, monkeypatch):
+    steps = {}
+
+    @contextmanager
+    def progress(description, total):
+        yield steps.setdefault(description, []).append
+
+    def stall_in_the_model(name, data):
+        if name == "model.pte.part" and phone.path(f"{FOLDER}/{name}").stat().st_size:
+            wait_until(lambda: any(steps["Pushing model.pte"]))
+        return data
+
+    monkeypatch.setattr("phi_qnn.runner.device.folder.progress", progress)
+    phone.on_data = stall_in_the_model
+    on_phone(bundle).generate(PROMPT, 1)
+    shown = steps["Pushing model.pte"]
+    assert 0 < max(shown) < sum(shown) == (bundle / "model.pte").stat().st_size
 
 
 def test_a_file_damaged_on_the_way_is_not_kept(bundle, on_phone, phone):

@@ -1,7 +1,10 @@
 """The link to one phone, through the `adb` program."""
 
+import itertools
 import os
 import subprocess
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -20,10 +23,6 @@ _STATE_REMEDIES = {
     "offline": "Plug it in again, or run `adb reconnect offline`.",
     "no permissions": "Add a udev rule for it (on Debian, android-sdk-platform-tools-common).",
 }
-
-
-class LinkError(PhiQnnError):
-    """The phone went away in the middle of something."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Phone:
             raise PhiQnnError(f"The phone {serial} is not ready: adb says {state!r}. {remedy}")
         return cls(serial, host)
 
-    def execute(self, script: str, timeout: float | None = None) -> tuple[int, str]:
+    def execute(self, script: str, timeout: int | None = None) -> tuple[int, str]:
         """Status and output of a script. A lost link can look like any status here."""
         return _adb(self.host, "-s", self.serial, "shell", script, timeout=timeout)
 
@@ -62,7 +61,8 @@ class Phone:
         _, text = self.execute(f"( {script} ) 2>&1; echo {_STATUS}$?", SHELL_SECONDS)
         output, marker, status = text.rpartition(_STATUS)
         if not marker:
-            raise self._lost(text)
+            said = f" ({_brief(text)})" if text.strip() else ""
+            raise PhiQnnError(f"The link to the phone {self.serial} was lost{said}. {_RECONNECT}")
         if status.strip() != "0":
             raise PhiQnnError(
                 f"A command failed on the phone {self.serial}: {_brief(output) or script}. "
@@ -70,22 +70,22 @@ class Phone:
             )
         return output.strip()
 
-    def push(self, source: Path, target: str) -> None:
-        self._copy("push", str(source.resolve()), target)
+    def push(
+        self, source: Path, target: str, each_second: Callable[[], object] = lambda: None
+    ) -> None:
+        arguments = ("-s", self.serial, "push", str(source.resolve()), target)
+        self._check_copy(*_adb(self.host, *arguments, each_second=each_second))
 
     def pull(self, source: str, target: Path) -> None:
-        self._copy("pull", source, str(target.resolve()))
+        self._check_copy(*_adb(self.host, "-s", self.serial, "pull", source, str(target.resolve())))
 
-    def _copy(self, verb: str, source: str, target: str) -> None:
-        status, output = _adb(self.host, "-s", self.serial, verb, source, target)
+    def _check_copy(self, status: int, output: str) -> None:
         if status and "No space left" in output:
             raise PhiQnnError(f"The phone {self.serial} ran out of storage. Free some.")
         if status:
-            raise self._lost(output)
-
-    def _lost(self, output: str) -> LinkError:
-        said = f" ({_brief(output)})" if output.strip() else ""
-        return LinkError(f"The link to the phone {self.serial} was lost{said}. {_RECONNECT}")
+            # If the link is what failed, this says so.
+            self.shell("true")
+            raise PhiQnnError(f"adb could not copy a file: {_brief(output)}. {_RECONNECT}")
 
 
 def adb_version() -> str:
@@ -104,21 +104,29 @@ def _attached(host: str | None) -> dict[str, str]:
     return {serial: state.partition("(")[0].partition(";")[0].strip() for serial, state in rows}
 
 
-def _adb(host: str | None, *arguments: str, timeout: float | None = None) -> tuple[int, str]:
-    with (
-        explained("Cannot start adb", _INSTALL, OSError),
-        explained("adb gave no answer", _RECONNECT, subprocess.TimeoutExpired),
-    ):
-        done = subprocess.run(
+def _adb(
+    host: str | None,
+    *arguments: str,
+    timeout: int | None = None,
+    each_second: Callable[[], object] = lambda: None,
+) -> tuple[int, str]:
+    with explained("Cannot start adb", _INSTALL, OSError):
+        process = subprocess.Popen(
             ["adb", *(["-H", host] if host else []), *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            timeout=timeout,
         )
-    return done.returncode, done.stdout
+    with process, ExitStack() as cleanup:
+        cleanup.callback(process.kill)
+        for _ in range(timeout) if timeout else itertools.count():
+            with suppress(subprocess.TimeoutExpired):
+                output, _errors = process.communicate(timeout=1)
+                return process.returncode, output
+            each_second()
+    raise PhiQnnError(f"adb gave no answer in {timeout} seconds. {_RECONNECT}")
 
 
 def _brief(output: str) -> str:

@@ -3,7 +3,6 @@
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -85,14 +84,15 @@ class PhoneFolder:
         """A file gets its name only after its checksum has matched on the phone."""
         partial = name + PARTIAL
         self.phone.shell(f"mkdir -p {quote(str(PurePosixPath(ROOT, name).parent))}")
-        with progress(f"Pushing {name}", file.size) as advance, ThreadPoolExecutor(1) as pool:
-            copying, shown = pool.submit(self.phone.push, file.path, f"{ROOT}/{partial}"), 0
-            while wait([copying], timeout=1).not_done:
-                arrived = self.size(partial)
-                advance(arrived - shown)
-                shown = arrived
-            copying.result()
-            advance(file.size - shown)
+        with progress(f"Pushing {name}", file.size) as advance:
+            sizes = [0]
+
+            def show_arrived() -> None:
+                sizes.append(self.size(partial))
+                advance(sizes[-1] - sizes[-2])
+
+            self.phone.push(file.path, f"{ROOT}/{partial}", show_arrived)
+            advance(file.size - sizes[-1])
         if self._sha256(partial) != file.sha256:
             self.remove(name)
             raise PhiQnnError(

@@ -17,7 +17,7 @@ RUNNER = "qnn_llama_runner"
 BACKEND = "libqnn_executorch_backend.so"
 # Only compiling on the phone should need it, but ExecuTorch's own script always pushes it.
 OPTIONAL_LIBRARY = "libQnnHtpPrepare.so"
-BUILD_GUIDE = "https://docs.pytorch.org/executorch/stable/backends-qualcomm.html"
+BUILD_GUIDE = "https://docs.pytorch.org/executorch/main/backends-qualcomm.html"
 
 _BUILD_PLACES = {RUNNER: "examples/qualcomm/oss_scripts/llama", BACKEND: "backends/qualcomm"}
 # Both patterns also serve the phone's grep. Runners stopped reading this method after 1.3.1.
@@ -67,7 +67,7 @@ class Runtime:
     def check_libraries(self, compiled_with: str | None) -> Finding:
         wanted = f"QNN {compiled_with} or later" if compiled_with else "one QNN release"
         remedy = (
-            f"Take the Android libraries of {wanted} from Qualcomm's AI Runtime SDK: "
+            f"Take the Android libraries of {wanted} from Qualcomm's QNN SDK: "
             "set QNN_SDK_ROOT to it, or copy them into the --build-folder."
         )
         if missing := self._missing(self._libraries):
