@@ -1,16 +1,16 @@
-"""Compiling shards side by side in worker processes, and assembling them into programs."""
+"""From quantized parts to finished programs: each shard compiled, then all assembled."""
 
-import os
 import shutil
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
-import psutil
-
+from phi_qnn.export.compile_queue import CompileQueue, Task
 from phi_qnn.export.lowering import ShardSource
-from phi_qnn.export.manifest import PROGRAMS, ProgramRecord, code_digest, digest_of
+from phi_qnn.export.manifest import ProgramRecord, code_digest, digest_of, program_names
 from phi_qnn.export.shard_job import CompiledShard, ShardJob, Target
 from phi_qnn.export.shards import ShardPlanner
 from phi_qnn.export.toolchain import qnn_release
@@ -49,10 +49,34 @@ class Compiler:
         inputs = [self.weights_key, self.planner.shape, self.shards, self.target, qnn_release()]
         self.key = digest_of([*inputs, code_digest("export", "static_model", "quantize")])
 
-    def build(self, output: Path, jobs: int | None = None) -> ProgramRecord:
-        """Write the programs into `output`, reusing shards that a stopped run left there."""
-        scratch = empty_but_for(output / "shards", self.key)
-        blobs = [scratch / f"{index}.bin" for index in range(len(self.shards))]
+    @contextmanager
+    def writing_to(self, output: Path, jobs: int | None = None) -> Iterator[Self]:
+        """Shards that a stopped run left in `output` are reused. No worker outlives this."""
+        self._output = output
+        self._scratch = empty_but_for(output / "shards", self.key)
+        self._blobs = [self._scratch / f"{index}.bin" for index in range(len(self.shards))]
+        self.logs.mkdir(parents=True, exist_ok=True)
+        tasks = [
+            Task(index, len(parts), self.planner.compile_memory(parts))
+            for index, parts in enumerate(self.shards)
+            if not CompiledShard.is_done(self._blobs[index])
+        ]
+        with ExitStack() as self._open:
+            self._queue = self._open.enter_context(CompileQueue(tasks, jobs, self._start))
+            yield self
+
+    def part_written(self, part: str) -> None:
+        """Lets shards whose parts are all there compile while later parts are quantized."""
+        written = self.planner.architecture.parts.index(part)
+        ends = (self.planner.architecture.parts.index(parts[-1]) for parts in self.shards)
+        whole = sum(end <= written for end in ends)
+        self._queue.start_early(whole, self.planner.quantize_memory())
+
+    def finish(self) -> ProgramRecord:
+        label = "Compiling for the emulator" if self.for_emulator else "Compiling"
+        with progress(label, self._queue.remaining_work()) as advance:
+            for task in self._queue.drain():
+                advance(task.work)
         logits = QuantizedPart.read(self.weights / part_file(HEAD), None).encodings[HEAD]
         architecture, shape = self.planner.architecture, self.planner.shape
         metadata = {
@@ -64,55 +88,28 @@ class Compiler:
             "get_logits_scale": logits.scale,
             "get_logits_zero_point": logits.zero_point,
         }
-        offsets = [0, shape.max_seq_len] if architecture.rope_boundary(shape) else [0]
-        self.logs.mkdir(parents=True, exist_ok=True)
-        with Worker("Assembling the program", self.logs / "assemble.log", _REMEDY) as assembler:
-            options = assembler.call("phi_qnn.export.program:backend_options", self.target)
-            self._compile_missing(blobs, options, jobs)
-            compiled = {blob: CompiledShard.beside(blob) for blob in blobs}
-            for name, offset in zip(PROGRAMS, offsets):
-                arguments = (output / name, architecture, self.target, compiled, metadata, offset)
-                assembler.call("phi_qnn.export.program:write_program", *arguments)
-        shutil.rmtree(scratch.parent)
+        compiled = {blob: CompiledShard.beside(blob) for blob in self._blobs}
+        for name, offset in zip(program_names(architecture, shape), (0, shape.max_seq_len)):
+            arguments = (self._output / name, architecture, self.target, compiled, metadata, offset)
+            self._assembler.call("phi_qnn.export.program:write_program", *arguments)
+        shutil.rmtree(self._scratch.parent)
         return ProgramRecord(
             soc=self.target.soc, qnn_release=qnn_release(), shards=self.shards, logits=logits
         )
 
-    def _compile_missing(self, blobs: list[Path], options: bytes, jobs: int | None) -> None:
+    @cached_property
+    def _assembler(self) -> Worker:
+        worker = Worker("Assembling the program", self.logs / "assemble.log", _REMEDY)
+        return self._open.enter_context(worker)
+
+    @cached_property
+    def _options(self) -> bytes:
+        return self._assembler.call("phi_qnn.export.program:backend_options", self.target)
+
+    def _start(self, index: int) -> tuple[Worker, ShardJob]:
         architecture, shape = self.planner.architecture, self.planner.shape
         tables = {name: table.numpy() for name, table in rope_tables(architecture, shape).items()}
-        # The longest first, so that no core idles through it at the end.
-        waiting = [index for index, blob in enumerate(blobs) if not CompiledShard.is_done(blob)]
-        waiting.sort(key=lambda index: -len(self.shards[index]))
-        memory = {index: self.planner.compile_memory(self.shards[index]) for index in waiting}
-        # Half of the machine's memory stays with the user's other programs.
-        host = psutil.virtual_memory()
-        room = float("inf") if jobs else min(host.available, host.total / 2)
-        jobs = jobs or len(os.sched_getaffinity(0))
-        running: dict[Future[None], int] = {}
-
-        def compile_one(index: int, worker: Worker) -> None:
-            source = ShardSource(architecture, shape, self.weights, self.shards[index], tables)
-            signature = bytes.fromhex(digest_of([self.key, index]))[:8]
-            with worker:
-                job = ShardJob(source, options, signature, blobs[index])
-                worker.call("phi_qnn.export.shard_job:ShardJob.run", job).write_beside(job.blob)
-
-        label = "Compiling for the emulator" if self.for_emulator else "Compiling"
-        total = sum(len(self.shards[index]) for index in waiting)
-        # Leaving `workers` ends the processes, which frees the pool's threads.
-        with progress(label, total) as advance, ThreadPoolExecutor(jobs) as pool:
-            with ExitStack() as workers:
-                while waiting or running:
-                    free = room - sum(memory[index] for index in running.values())
-                    fitting = [index for index in waiting if not running or memory[index] <= free]
-                    if fitting and len(running) < jobs:
-                        waiting.remove(index := fitting[0])
-                        log = self.logs / f"shard-{index}.log"
-                        worker = Worker(f"Compiling shard {index}", log, _REMEDY)
-                        workers.callback(worker.close)
-                        running[pool.submit(compile_one, index, worker)] = index
-                        continue
-                    for future in wait(running, return_when=FIRST_COMPLETED).done:
-                        future.result()
-                        advance(len(self.shards[running.pop(future)]))
+        source = ShardSource(architecture, shape, self.weights, self.shards[index], tables)
+        signature = bytes.fromhex(digest_of([self.key, index]))[:8]
+        job = ShardJob(source, self._options, signature, self._blobs[index])
+        return Worker(f"Compiling shard {index}", self.logs / f"shard-{index}.log", _REMEDY), job

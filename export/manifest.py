@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from phi_qnn.configs.files import Record, read_mapping
 from phi_qnn.configs.recipe import Recipe
@@ -64,6 +65,14 @@ class Manifest(Record):
     """None in a bundle that is quantized but not compiled."""
     files: dict[FileName, FileRecord]
 
+    @model_validator(mode="after")
+    def _shards_hold_the_model(self) -> Self:
+        """Their parts become file names."""
+        shards = self.program.shards if self.program else [self.architecture.parts]
+        if not all(shards) or list(chain(*shards)) != self.architecture.parts:
+            raise ValueError("its shards do not hold the model's parts")
+        return self
+
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
@@ -84,6 +93,11 @@ class Manifest(Record):
         values = self.model_dump(mode="json")
         text = json.dumps(values | {"checksum": digest_of(values)}, indent=1)
         (folder / MANIFEST).write_text(text + "\n")
+
+
+def program_names(architecture: Architecture, shape: Shape) -> tuple[str, ...]:
+    """model.pte, then the program with LongRoPE's long factors if the context needs one."""
+    return PROGRAMS if architecture.rope_boundary(shape) else PROGRAMS[:1]
 
 
 def digest_of(values: Any) -> str:

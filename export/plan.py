@@ -3,7 +3,7 @@
 from phi_qnn.configs.files import Record
 from phi_qnn.errors import PhiQnnError
 from phi_qnn.export.shards import ShardPlanner
-from phi_qnn.static_model.architecture import EMBEDDING, HEAD
+from phi_qnn.static_model.architecture import EMBEDDING
 
 # The published 22.7 tokens/s of Phi-4-mini on SM8750, at 2.5 GB a token, is this share of the peak.
 _BANDWIDTH_SHARE = 57 / 84.8
@@ -50,14 +50,14 @@ def make_plan(planner: ShardPlanner, num_sharding: int | None) -> Plan:
     tokens = _LOOKAHEAD_TOKENS_PER_PASS if shape.lookahead else 1.0
     bandwidth = planner.soc.memory_gb_per_second
     ceiling = bandwidth * 1e9 / read * tokens if bandwidth else None
-    largest = max(sum(r * c for r, c in architecture.matrices(p).values()) for p in (HEAD, "block"))
+    memory = max(planner.quantize_memory(), *map(planner.compile_memory, shards))
     return Plan(
         soc=planner.soc.name,
         recipe=recipe.name,
         shards=[PlannedShard(parts=parts, bytes=planner.context_bytes(parts)) for parts in shards],
         file_bytes=planner.context_bytes(architecture.parts),
         cache_bytes=cache,
-        host_memory_bytes=_PARENT_BYTES + max(7 * largest, *map(planner.compile_memory, shards)),
+        host_memory_bytes=_PARENT_BYTES + memory,
         bytes_per_pass=read,
         tokens_per_pass=tokens,
         ceiling_tokens_per_second=ceiling,

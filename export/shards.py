@@ -52,8 +52,11 @@ class ShardPlanner:
 
     def compile_memory(self, parts: list[str]) -> int:
         """The compiler holds several copies of the weights, at a byte or more for each."""
-        values = sum(r * c for p in parts for r, c in self.architecture.matrices(p).values())
-        return _WORKER_BYTES + int(_COMPILE_MEMORY_FACTOR * values)
+        return _WORKER_BYTES + int(_COMPILE_MEMORY_FACTOR * self._values(parts))
+
+    def quantize_memory(self) -> int:
+        """The largest part in float, with its codes and the pages it was read from."""
+        return 7 * max(self._values([part]) for part in self.architecture.parts[-2:])
 
     def deal(self, count: int | None = None) -> list[list[str]]:
         """Runs of parts, the largest as small as it can be. Check them with `broken_limits`."""
@@ -64,7 +67,9 @@ class ShardPlanner:
             count = min(max(needed, -(-layers // _PREFERRED_BLOCKS)), layers)
         count = min(count, len(parts))
         limits = range(max(sizes), sum(sizes) + 1)
-        limit = limits[bisect.bisect_left(limits, True, key=lambda n: len(_fill(sizes, n)) <= count)]
+        limit = limits[
+            bisect.bisect_left(limits, True, key=lambda n: len(_fill(sizes, n)) <= count)
+        ]
         runs = _fill(sizes, limit)
         while len(runs) < count:
             longest = max(runs, key=len)
@@ -96,6 +101,9 @@ class ShardPlanner:
             and self.context_bytes(parts) < MAX_CONTEXT_BYTES
             for parts in shards
         )
+
+    def _values(self, parts: list[str]) -> int:
+        return sum(r * c for part in parts for r, c in self.architecture.matrices(part).values())
 
     def _code_bytes(self, part: str) -> int:
         return 0 if part in (EMBEDDING, HEAD) else self.architecture.heads * _HEAD_GRAPH_BYTES

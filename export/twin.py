@@ -1,35 +1,40 @@
 """The emulator's twin of a bundle's programs: the same graphs, compiled with sharing off."""
 
+import shutil
 from pathlib import Path
 
 from filelock import FileLock
 
 from phi_qnn.configs.socs import DEFAULT_SOC, load_soc
 from phi_qnn.export.bundle import Bundle
-from phi_qnn.export.compiler import Compiler
-from phi_qnn.export.manifest import PROGRAMS, FileRecord
+from phi_qnn.export.compiler import SHARDS, Compiler
+from phi_qnn.export.manifest import FileRecord, program_names
 from phi_qnn.export.shards import ShardPlanner
-from phi_qnn.export.workspace import empty_but_for, private
+from phi_qnn.export.workspace import empty_but_for, scratch
+from phi_qnn.quantize.part import part_file
 
 
 def emulator_programs(bundle: Bundle) -> list[Path]:
-    """Compiled on first use, and kept in the bundle's hidden folder."""
+    """Compiled on first use, and kept in the bundle's hidden folder if that is writable."""
     manifest, program = bundle.manifest, bundle.manifest.program
-    bundle.files_in("weights")
+    for part in manifest.architecture.parts:
+        bundle.file(part_file(part))
     soc = load_soc(program.soc if program else DEFAULT_SOC)
     planner = ShardPlanner(manifest.architecture, manifest.recipe, manifest.shape, soc)
     shards = program.shards if program else planner.deal()
-    logs = private(bundle.folder, "logs")
+    logs = scratch(bundle.folder, "logs")
     compiler = Compiler(planner, shards, bundle.folder, manifest.weights.key, logs, True)
-    names = PROGRAMS if manifest.architecture.rope_boundary(manifest.shape) else PROGRAMS[:1]
-    with FileLock(private(bundle.folder, "emulator.lock")):
-        folder = empty_but_for(private(bundle.folder, "emulator"), compiler.key)
+    names = program_names(manifest.architecture, manifest.shape)
+    with FileLock(scratch(bundle.folder, "emulator.lock")):
+        folder = empty_but_for(scratch(bundle.folder, "emulator"), compiler.key)
         programs = [folder / name for name in names]
 
         def seal() -> Path:
             return folder / "-".join(FileRecord.of(path).sha256[:32] for path in programs)
 
         if not (all(path.is_file() for path in programs) and seal().exists()):
-            compiler.build(folder)
+            with compiler.writing_to(folder):
+                compiler.finish()
             seal().touch()
+            shutil.rmtree(folder / SHARDS)
     return programs

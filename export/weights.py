@@ -3,6 +3,7 @@
 import os
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ from phi_qnn.static_model.tokenizer import Tokenizer
 
 
 class WeightsSource(ABC):
-    """Making one is quick and reads no weights. `key` is known after `prepare`."""
+    """Making one is quick and reads no weights. `prepare` settles `recipe` and `key`."""
 
     architecture: Architecture
     recipe: Recipe
@@ -47,8 +48,11 @@ class WeightsSource(ABC):
     def file_names(self) -> list[str]: ...
 
     @abstractmethod
-    def stage(self, workspace: Workspace) -> tuple[WeightsRecord, Recipe]:
-        """Put the weights and the tokenizer in the staging folder."""
+    def stage(self, workspace: Workspace, written: Callable[[str], None]) -> WeightsRecord:
+        """Put the weights and the tokenizer in the staging folder.
+
+        `written` hears of each part that had to be quantized, or was in a stopped run.
+        """
 
 
 class BundleWeights(WeightsSource):
@@ -67,10 +71,10 @@ class BundleWeights(WeightsSource):
     def file_names(self) -> list[str]:
         return [name for name in self.bundle.manifest.files if name not in PROGRAMS]
 
-    def stage(self, workspace: Workspace) -> tuple[WeightsRecord, Recipe]:
+    def stage(self, workspace: Workspace, written: Callable[[str], None]) -> WeightsRecord:
         for name in self.file_names():
             _copy(self.bundle.file(name), workspace.staging / name)
-        return self.bundle.manifest.weights, self.recipe
+        return self.bundle.manifest.weights
 
 
 class CheckpointWeights(WeightsSource):
@@ -93,12 +97,12 @@ class CheckpointWeights(WeightsSource):
         self.tokenizer = Tokenizer(checkpoint.folder)
 
     def prepare(self, planner: ShardPlanner) -> None:
-        self._spare_bytes = 0
+        spare_bytes = 0
         if self._size_budget is not None:
             smallest = planner.context_bytes(self.architecture.parts)
             # The estimate can be a little low, and a budget is a ceiling.
-            self._spare_bytes = int(self._size_budget / 1.02 - smallest) // planner.weight_copies
-            if self._spare_bytes < 0:
+            spare_bytes = int(self._size_budget / 1.02 - smallest) // planner.weight_copies
+            if spare_bytes < 0:
                 raise PhiQnnError(
                     f"The recipe {self.recipe.name} already needs {smallest * 1.02 / 1e6:.1f} MB, "
                     "over the size budget. Raise the budget, or start from a smaller recipe."
@@ -108,11 +112,12 @@ class CheckpointWeights(WeightsSource):
         pipeline.check_calibration_length(len(self._calibration))
         self.architecture.check_token_ids(self._calibration + self._held_out)
         stats = {str(path): path.stat() for path in self.checkpoint.weight_files()}
+        self.recipe = spend_budget(self.checkpoint, self.recipe, self._calibration, spare_bytes)
         self.key = digest_of(
             [
                 {path: (s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()},
                 [path.read_bytes() for path in self.tokenizer.files()],
-                [self.architecture, self.recipe, self._spare_bytes],
+                [self.architecture, self.recipe],
                 [self._calibration, self._held_out],
                 code_digest("quantize", "static_model"),
             ]
@@ -122,27 +127,31 @@ class CheckpointWeights(WeightsSource):
         tokenizer = [f"{TOKENIZER}/{path.name}" for path in self.tokenizer.files()]
         return [*map(part_file, self.architecture.parts), *tokenizer]
 
-    def stage(self, workspace: Workspace) -> tuple[WeightsRecord, Recipe]:
+    def stage(self, workspace: Workspace, written: Callable[[str], None]) -> WeightsRecord:
         with suppress(PhiQnnError):  # no bundle yet, or a damaged one
             previous = BundleWeights(workspace.output)
             if previous.key == self.key:
-                return previous.stage(workspace)
+                return previous.stage(workspace, written)
         for path in self.tokenizer.files():
             _copy(path, workspace.staging / TOKENIZER / path.name)
-        recipe = spend_budget(self.checkpoint, self.recipe, self._calibration, self._spare_bytes)
         quantizer = pipeline.Quantizer(
-            self.checkpoint, recipe, self._calibration, self._held_out, workspace.staging
+            self.checkpoint, self.recipe, self._calibration, self._held_out, workspace.staging
         )
-        try:
-            with progress("Quantizing", len(self.architecture.parts)) as advance:
-                for _ in quantizer.run():
-                    advance(1)
-            score = quantizer.score()
-        except PhiQnnError:
-            workspace.discard()  # the input is at fault, so there is nothing to go on from
-            raise
+        with progress("Quantizing", len(self.architecture.parts)) as advance:
+            for part in _run_or_discard(quantizer, workspace):
+                written(part)
+                advance(1)
+        score = quantizer.score()
         tokens = quantizer.calibration_tokens
-        return WeightsRecord(key=self.key, calibration_tokens=tokens, held_out=score), recipe
+        return WeightsRecord(key=self.key, calibration_tokens=tokens, held_out=score)
+
+
+def _run_or_discard(quantizer: pipeline.Quantizer, workspace: Workspace) -> Iterator[str]:
+    try:
+        yield from quantizer.run()
+    except PhiQnnError:
+        workspace.discard()  # the input is at fault, so there is nothing to go on from
+        raise
 
 
 def _copy(source: Path, destination: Path) -> None:

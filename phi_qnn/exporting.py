@@ -12,7 +12,7 @@ from phi_qnn.configs.socs import DEFAULT_SOC, load_soc
 from phi_qnn.errors import PhiQnnError
 from phi_qnn.export.bundle import Bundle
 from phi_qnn.export.compiler import Compiler
-from phi_qnn.export.manifest import PROGRAMS, FileRecord, Manifest
+from phi_qnn.export.manifest import FileRecord, Manifest, program_names
 from phi_qnn.export.plan import Plan, make_plan
 from phi_qnn.export.shards import ShardPlanner
 from phi_qnn.export.toolchain import library_folder
@@ -81,7 +81,7 @@ class _Job:
         for name in settings.keys() - Settings.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {name!r}")
         chip = load_soc(soc)
-        kind = BundleWeights if Bundle.exists(model) else CheckpointWeights
+        kind = BundleWeights if Bundle.is_the_model(model) else CheckpointWeights
         source = kind(model, *map(settings.get, ("ptq", "calib", "calib_tokens", "size_budget")))
         lengths = ("model_mode", "prefill_ar_len", "max_seq_len", "lookahead")
         shape = source.shape.changed(**{name: settings.get(name) for name in lengths})
@@ -100,19 +100,22 @@ class _Job:
     ) -> Bundle:
         folder = Path(output).expanduser().absolute()
         planner, source = self.planner, self.source
-        crossing = planner.architecture.rope_boundary(planner.shape) is not None
-        programs = PROGRAMS[: 1 + crossing] if compiled else ()
+        programs = program_names(planner.architecture, planner.shape) if compiled else ()
         with _explained_disk(folder):
             source.prepare(planner)
+            planner.recipe = source.recipe
+            self.check(num_sharding)  # again, since a size budget widens some tensors
             names = [*programs, *source.file_names()]
             with open_workspace(folder, source.key, names) as workspace:
-                weights, planner.recipe = source.stage(workspace)
-                staging, program = workspace.staging, None
+                staging = workspace.staging
                 if compiled:
-                    self.check(num_sharding)  # a size budget has widened some tensors
                     shards = planner.deal(num_sharding)
-                    compiler = Compiler(planner, shards, staging, weights.key, workspace.logs)
-                    program = compiler.build(staging, jobs)
+                    compiler = Compiler(planner, shards, staging, source.key, workspace.logs)
+                    with compiler.writing_to(staging, jobs):
+                        weights = source.stage(workspace, compiler.part_written)
+                        program = compiler.finish()
+                else:
+                    weights, program = source.stage(workspace, lambda part: None), None
                 manifest = Manifest(
                     source=source.record,
                     architecture=planner.architecture,

@@ -4,7 +4,6 @@ All calibration tokens arrive in one batch, so a site is settled when it is firs
 every later matrix is rounded against inputs that already carry the error made before it.
 """
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -22,7 +21,7 @@ from phi_qnn.static_model.decoder import KEYS, OUTPUT, RESIDUAL, SCORES, VALUES
 from phi_qnn.static_model.float_ops import FloatOps, linear
 
 # One of the 16 bits is kept for text that is louder than the calibration sample.
-_HEADROOM = float(os.environ.get("HR", 2))
+_HEADROOM = 2.0
 # The residual stream needs every bit, and its peak, at a text's first token, hardly varies.
 _STREAM_HEADROOM = 1.2
 # Hidden scores saturate at the bottom of the range, which must lie this far below any real one.
@@ -49,7 +48,7 @@ class Calibrator(SimulatedOps):
                 f"The model overflows in {self.name} ({site}). Check that it runs in transformers."
             )
         if site in (KEYS, VALUES) and self.recipe.cache_bits == 8:
-            self.encodings[site] = Encoding.symmetric(peak * float(os.environ.get("KV", 1)), 8)
+            self.encodings[site] = Encoding.symmetric(peak, 8)
             return super().emit(site, value)
         peak *= _STREAM_HEADROOM if site in (RESIDUAL, OUTPUT) else _HEADROOM
         self.encodings[site] = Encoding.symmetric(peak + _MASK_MARGIN * (site == SCORES))

@@ -30,9 +30,10 @@ class QuantizedPart:
     def read(cls, path: Path, framework: str | None = "pt") -> "QuantizedPart":
         """Tensors for "pt" are mapped, not copied. None leaves the tensors out."""
         remedy = "Export the model again."
-        with explained(f"{path} is damaged", remedy, Exception), safe_open(
-            path, framework or "np"
-        ) as file:
+        with (
+            explained(f"{path} is damaged", remedy, Exception),
+            safe_open(path, framework or "np") as file,
+        ):
             table = json.loads(file.metadata()["phi_qnn"])
             return cls(
                 {name: file.get_tensor(name) for name in (file.keys() if framework else ())},

@@ -83,24 +83,24 @@ class Quantizer:
         self._held_out_attention = self._window_attention(held_out.shape[1])
 
     def run(self) -> Iterator[str]:
-        """Yield each part's name once its file is whole."""
+        """Yield each part's name once its file is whole, and fail if the result is broken."""
         state = load_file(self._state_file) if self._state_file.exists() else self._first_state
         for index, part in enumerate(self.architecture.parts):
             if index >= state["done"]:
                 state = self._quantize(part, {k: v.to(self.device) for k, v in state.items()})
                 write_tensors(self._state_file, state, {})
             yield part
-
-    def score(self) -> HeldOutScore:
-        """From the untouched checkpoint in float to the simulator, once `run` has ended."""
-        state = load_file(self._state_file)
-        kl, top1 = (float(state[key].mean()) for key in ("kl", "top1"))
-        if not kl <= self.recipe.max_kl:
+        if not (kl := self.score().kl) <= self.recipe.max_kl:
             raise PhiQnnError(
                 f"The quantized model is broken: its KL on held-out text is {kl:.3g}, over the "
                 f"recipe's max_kl of {self.recipe.max_kl:g}. Use a recipe with more bits, or "
                 "longer and more varied calibration text."
             )
+
+    def score(self) -> HeldOutScore:
+        """From the untouched checkpoint in float to the simulator, after the last part."""
+        state = load_file(self._state_file)
+        kl, top1 = (float(state[key].mean()) for key in ("kl", "top1"))
         return HeldOutScore(tokens=state["kl"].numel(), kl=kl, top1=top1)
 
     @property

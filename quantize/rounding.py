@@ -1,6 +1,5 @@
 """Rounding a matrix to the NPU's integer formats, to the nearest value or by GPTQ."""
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,8 @@ from phi_qnn.configs.recipe import WeightFormat
 from phi_qnn.static_model.float_ops import linear
 
 _MAX_MULTIPLIER = 16
-_DAMPING = float(os.environ.get("DAMP", 0.2))
+_DAMPING = 0.2  # high, since a calibration sample has about as many tokens as a matrix has columns
+_LOUDEST_TOKEN = 3
 _PANEL = 256
 _STRIP = 16
 
@@ -36,7 +36,7 @@ def plan_feedback(inputs: Tensor, block: int | None) -> Feedback:
     loudness = inputs.square().mean(0)
     # A text's first token is often a thousand times as loud as the rest, and would drown them.
     sizes = inputs.norm(dim=1, keepdim=True).clamp_min(1e-12)
-    inputs = inputs * (float(os.environ.get("CAP", 3)) * sizes.median() / sizes).clamp_max(1)
+    inputs = inputs * (_LOUDEST_TOKEN * sizes.median() / sizes).clamp_max(1)
     # Loud columns go first, while the most columns remain to make up for them. Blocks stay whole.
     power = inputs.square().sum(0).view(-1, block or 1)
     blocks = power.sum(1).argsort(descending=True, stable=True)
@@ -97,8 +97,7 @@ def _row_scales(weight: Tensor, form: WeightFormat, feedback: Feedback | None) -
         (_snap_(weight / scale[:, None], 4).mul_(scale[:, None]).sub_(weight)).square_() @ power
         for scale in candidates
     ]
-    best = candidates.gather(0, torch.stack(errors).argmin(0)[None])[0]
-    return best * float(os.environ.get("WID", 1))
+    return _best(candidates, errors)
 
 
 def _choose_multipliers(steps: Tensor, importance: Tensor) -> Tensor:
@@ -107,6 +106,10 @@ def _choose_multipliers(steps: Tensor, importance: Tensor) -> Tensor:
     shifts = torch.arange(-3, 3, device=steps.device)[:, None]
     candidates = (covering + shifts).clamp_(1, _MAX_MULTIPLIER)
     errors = [importance @ _snap_(steps / m, 4).mul_(m).sub_(steps).square_() for m in candidates]
+    return _best(candidates, errors)
+
+
+def _best(candidates: Tensor, errors: list[Tensor]) -> Tensor:
     return candidates.gather(0, torch.stack(errors, 1).argmin(1)[None])[0]
 
 

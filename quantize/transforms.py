@@ -3,7 +3,6 @@
 All work in place on one part's weights, and none adds an operation to the graph.
 """
 
-import os
 from collections.abc import Callable
 
 import torch
@@ -18,6 +17,8 @@ from phi_qnn.static_model.float_ops import FloatOps
 
 _READERS = ("q", "k", "v", "gate", "up", HEAD)
 _WRITERS = ("o", "down")
+# A channel whose peak is this many times the median's is shrunk further.
+_LOUD = 8
 
 
 class ResidualBasis:
@@ -76,7 +77,7 @@ def transform_block_(
     seen = probe.seen
     steps: dict[str, Callable[[], None]] = {
         "rotate_values": lambda: _rotate_values(weights, architecture),
-        "rescale_mlp": lambda: _rescale_mlp(weights, architecture, seen["wide"], recipe),
+        "rescale_mlp": lambda: _rescale_mlp(weights, architecture, seen["wide"]),
         "smooth_keys": lambda: _smooth_keys(weights, architecture, seen[KEYS]),
     }
     for name, step in steps.items():
@@ -108,17 +109,15 @@ def _rotate_values(weights: Weights, architecture: Architecture) -> None:
     rotation.rotate_(weights["o.weight"].unflatten(1, (-1, size)))
 
 
-def _rescale_mlp(weights: Weights, architecture: Architecture, wide: Tensor, recipe: Recipe) -> None:
+def _rescale_mlp(weights: Weights, architecture: Architecture, wide: Tensor) -> None:
     """Shrink the loudest channels before the down projection, and grow its columns to match."""
     if not architecture.gated_mlp:  # a scale does not pass through GELU
         return
     wide = wide.flatten(0, 2)
-    E = lambda k, d: float(os.environ.get(k, d))
-    peaks = wide.abs().amax(0)
-    level = _relative(wide.abs().mean(0)) ** E("AL", 0.125)
-    level = level * _relative(weights["down.weight"].norm(dim=0)) ** -E("BE", 1)
-    loud = _relative(peaks / level) / E("TH", 8)
-    factors = level * loud.clamp_min(1) ** E("GA", 0.25)
+    # The exponents are measured: fuller equalizing costs the weights more than it saves.
+    level = _relative(wide.abs().mean(0)) ** 0.125 / _relative(weights["down.weight"].norm(dim=0))
+    excess = _relative(wide.abs().amax(0) / level) / _LOUD
+    factors = level * excess.clamp_min(1) ** 0.25
     _scale_rows(weights, "up", 1 / factors)
     weights["down.weight"] *= factors
 

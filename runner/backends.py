@@ -50,6 +50,10 @@ def open_checkpoint(
     architecture = checkpoint.architecture
     rope = FloatOps(rope_tables(architecture, shape))
     backend = TorchBackend(
-        architecture, shape, lambda part: FloatOps(checkpoint.weights(part)), rope, shape.prompt_rows
+        architecture,
+        shape,
+        lambda part: FloatOps(checkpoint.weights(part)),
+        rope,
+        shape.prompt_rows,
     )
     return HostModel(architecture, shape, Tokenizer(checkpoint.folder), backend)

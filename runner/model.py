@@ -85,7 +85,9 @@ class Model(ABC):
         if max_new_tokens is not None and max_new_tokens < 1:
             raise PhiQnnError(f"max_new_tokens is {max_new_tokens}. Ask for at least 1.")
         ids = self._checked(self.encode(prompt, system_prompt), self.shape.max_prompt_tokens)
-        count = min(self.shape.max_total_tokens - len(ids), max_new_tokens or self.shape.max_seq_len)
+        count = min(
+            self.shape.max_total_tokens - len(ids), max_new_tokens or self.shape.max_seq_len
+        )
         result = Generation("", [], len(ids), "context")
         decode = self.tokenizer.stream_decoder(ids)
         for token in self._continue(ids, count, temperature, result.timing):

@@ -73,7 +73,9 @@ class Session:
                 caches.append(Cache(keys, values))
             else:
                 old = caches[layer]
-                caches[layer] = Cache(torch.cat([old.keys, keys], 3), torch.cat([old.values, values], 2))
+                caches[layer] = Cache(
+                    torch.cat([old.keys, keys], 3), torch.cat([old.values, values], 2)
+                )
         self._caches = caches
         self.past += len(rows)
 
