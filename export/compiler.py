@@ -1,6 +1,5 @@
 """From quantized parts to finished programs: each shard compiled, then all assembled."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,6 +20,8 @@ from phi_qnn.quantize.part import QuantizedPart, part_file
 from phi_qnn.static_model.architecture import HEAD
 from phi_qnn.static_model.rope import rope_tables
 
+# Compiled shards stay in this subfolder until the commit, for a run that stops before it.
+SHARDS = "shards"
 _REMEDY = (
     "Run the same command again to go on from the shards that are done; "
     "--jobs 1 or a higher --num-sharding needs less memory."
@@ -53,8 +54,8 @@ class Compiler:
     def writing_to(self, output: Path, jobs: int | None = None) -> Iterator[Self]:
         """Shards that a stopped run left in `output` are reused. No worker outlives this."""
         self._output = output
-        self._scratch = empty_but_for(output / "shards", self.key)
-        self._blobs = [self._scratch / f"{index}.bin" for index in range(len(self.shards))]
+        scratch = empty_but_for(output / SHARDS, self.key)
+        self._blobs = [scratch / f"{index}.bin" for index in range(len(self.shards))]
         self.logs.mkdir(parents=True, exist_ok=True)
         tasks = [
             Task(index, len(parts), self.planner.compile_memory(parts))
@@ -92,7 +93,6 @@ class Compiler:
         for name, offset in zip(program_names(architecture, shape), (0, shape.max_seq_len)):
             arguments = (self._output / name, architecture, self.target, compiled, metadata, offset)
             self._assembler.call("phi_qnn.export.program:write_program", *arguments)
-        shutil.rmtree(self._scratch.parent)
         return ProgramRecord(
             soc=self.target.soc, qnn_release=qnn_release(), shards=self.shards, logits=logits
         )
