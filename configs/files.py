@@ -1,6 +1,7 @@
 """Reading the small data files that describe a model, a recipe or a bundle."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,12 @@ def inside(folder: Path, name: str) -> Path:
     """The path of a file that an untrusted index names, which must not lead out of `folder`."""
     if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
         raise PhiQnnError(f"{folder} names {name!r}, a path outside itself. Get a clean copy.")
-    # The Hugging Face cache keeps a snapshot's files as links into its own blob store.
-    root = folder.resolve()
-    root = root.parents[1] if root.parent.name == "snapshots" else root
-    if not (folder / name).resolve().is_relative_to(root):
+    homes = [root := folder.resolve()]
+    if root.match("models--*/snapshots/*"):
+        # The Hugging Face cache links to the model's blobs, and on to those that models share.
+        homes += [root.parents[1] / "blobs", root.parents[2] / "blobs"]
+    target = Path(os.path.realpath(folder / name))
+    if not any(map(target.is_relative_to, homes)):
         raise PhiQnnError(
             f"{folder / name} is a link that leads outside its folder. "
             "Replace the link with a copy of the file."

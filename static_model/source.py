@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import disable_progress_bars
 
 from phi_qnn.configs.files import DATA, inside, read_mapping
 from phi_qnn.errors import PhiQnnError, explained
@@ -56,7 +57,8 @@ class Source:
                 f"There is no folder or preset named {name!r}. Give a checkpoint folder, a Hugging "
                 f"Face id such as microsoft/phi-1_5, or one of {', '.join(presets)}."
             )
-        with _hub_errors(name):
+        # Its bars would show for cached files too. Those of the weights' downloads stay.
+        with _hub_errors(name), disable_progress_bars():
             folder = huggingface_hub.snapshot_download(
                 name, revision=revision, allow_patterns=[*TOKENIZER_FILES, "adapter_config.json"]
             )
@@ -100,8 +102,9 @@ def _no_config(name: str, files: list[str]) -> PhiQnnError:
 
 @contextmanager
 def _hub_errors(name: str) -> Iterator[None]:
-    remedy = "Check the name and the network connection, or give a local folder."
-    with explained(f"Cannot get {name} from Hugging Face", remedy, OSError, ValueError):
+    remedy = "Check the name, the network connection and the free disk space, or give a folder."
+    # A download that breaks off raises whatever its transport does.
+    with explained(f"Cannot get {name} from Hugging Face", remedy, Exception):
         try:
             yield
         except errors.GatedRepoError as error:

@@ -14,6 +14,7 @@ from phi_qnn.static_model.source import TOKENIZER_FILES
 Message = dict[str, str]
 
 MAX_PROMPT_CHARACTERS = 2**22
+MAX_FILE_BYTES = 2**28
 
 
 class Tokenizer:
@@ -22,7 +23,13 @@ class Tokenizer:
 
     def files(self) -> list[Path]:
         paths = (inside(self.folder, name) for name in TOKENIZER_FILES)
-        return [path for path in paths if path.is_file()]
+        files = [path for path in paths if path.is_file()]
+        for path in files:
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise PhiQnnError(
+                    f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Restore that file."
+                )
+        return files
 
     @cached_property
     def exists(self) -> bool:
@@ -37,9 +44,16 @@ class Tokenizer:
         if not self.exists:
             raise PhiQnnError(f"{self.folder} has no tokenizer. {remedy}")
         with explained(f"Cannot load the tokenizer in {self.folder}", remedy, Exception):
-            return AutoTokenizer.from_pretrained(
+            if (settings := self.folder / "tokenizer_config.json").is_file():
+                for name in read_mapping(settings).get("fast_tokenizer_files", ()):
+                    inside(self.folder, name)
+            tokenizer = AutoTokenizer.from_pretrained(
                 self.folder, config=self._class_hints(), trust_remote_code=False
             )
+        if isinstance(template := tokenizer.chat_template, str):
+            # transformers would put an editor's mark at the start of every prompt.
+            tokenizer.chat_template = template.removeprefix("\N{BYTE ORDER MARK}")
+        return tokenizer
 
     def _class_hints(self) -> Any:
         """All that transformers needs of config.json, which it could read as plain UTF-8 only."""
@@ -74,10 +88,7 @@ class Tokenizer:
 
         A model without a template gets the contents, one to a line.
         """
-        if sum(len(message["content"]) for message in messages) > MAX_PROMPT_CHARACTERS:
-            raise PhiQnnError(
-                f"The prompt is too long: over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
-            )
+        _check_length(sum(len(message["content"]) for message in messages))
         if not self.pretrained.chat_template:
             return self.encode("\n".join(message["content"] for message in messages))
         remedy = "Change the messages, or correct the model's template."
@@ -85,6 +96,7 @@ class Tokenizer:
             text = self.pretrained.apply_chat_template(
                 list(messages), add_generation_prompt=add_generation_prompt, tokenize=False
             )
+        _check_length(len(text))
         return self.encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -98,3 +110,10 @@ class Tokenizer:
         whole = not self.decode(prompt_ids).endswith("\N{REPLACEMENT CHARACTER}")
         stream = DecodeStream(list(prompt_ids) if whole else [], skip_special_tokens=False)
         return lambda token: stream.step(self.pretrained.backend_tokenizer, token) or ""
+
+
+def _check_length(characters: int) -> None:
+    if characters > MAX_PROMPT_CHARACTERS:
+        raise PhiQnnError(
+            f"The prompt is too long: over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
+        )
