@@ -5,9 +5,10 @@ from pathlib import Path
 
 from phi_qnn.configs.files import inside
 from phi_qnn.errors import PhiQnnError
-from phi_qnn.export.manifest import MANIFEST, PROGRAMS, TOKENIZER, FileRecord, Manifest
+from phi_qnn.export.manifest import MANIFEST, TOKENIZER, FileRecord, Manifest, program_names
 from phi_qnn.export.workspace import finish_commit
 from phi_qnn.quantize.part import QuantizedPart, part_file
+from phi_qnn.static_model.source import TOKENIZER_FILES
 
 
 class Bundle:
@@ -21,6 +22,11 @@ class Bundle:
         folder = Path(path).expanduser()
         finish_commit(folder)
         return (folder / MANIFEST).is_file()
+
+    @classmethod
+    def is_the_model(cls, path: str | os.PathLike[str]) -> bool:
+        """For a path that may be a checkpoint. One that holds both stands for the checkpoint."""
+        return not Path(path, "config.json").expanduser().exists() and cls.exists(path)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
@@ -48,24 +54,23 @@ class Bundle:
             self._verified.add(name)
         return self.folder / name
 
-    def files_in(self, subfolder: str) -> list[Path]:
-        return [self.file(name) for name in self.manifest.files if name.startswith(f"{subfolder}/")]
-
     def part(self, name: str) -> QuantizedPart:
         return QuantizedPart.read(self.file(part_file(name)))
 
     def tokenizer_folder(self) -> Path:
-        self.files_in(TOKENIZER)
+        # transformers reads these wherever they exist, whether the manifest lists them or not.
+        for name in (f"{TOKENIZER}/{file}" for file in TOKENIZER_FILES):
+            if (self.folder / name).exists():
+                self.file(name)
         return self.folder / TOKENIZER
 
     def programs(self) -> list[Path]:
-        """model.pte, then the program with LongRoPE's long factors if the context needs one."""
         if self.manifest.program is None:
             raise PhiQnnError(
                 f"{self.folder} is quantized but not compiled. "
                 "Compile it with `phi-qnn export BUNDLE -o BUNDLE`."
             )
-        return [self.file(name) for name in PROGRAMS if name in self.manifest.files]
+        return list(map(self.file, program_names(self.manifest.architecture, self.manifest.shape)))
 
     def _damaged(self, name: str, fault: str) -> PhiQnnError:
         return PhiQnnError(

@@ -1,5 +1,6 @@
 """Where Qualcomm's compiler and emulator are, and which release they are."""
 
+import ctypes
 import importlib.util
 import os
 import platform
@@ -7,7 +8,7 @@ import runpy
 from pathlib import Path
 
 from phi_qnn.configs.files import read_mapping
-from phi_qnn.errors import PhiQnnError
+from phi_qnn.errors import PhiQnnError, explained
 
 
 def library_folder() -> Path:
@@ -26,6 +27,9 @@ def library_folder() -> Path:
         remedy = "Install phi-qnn again, with its dependencies."
     if not (folder / "libQnnHtp.so").is_file():
         raise PhiQnnError(f"Qualcomm's libQnnHtp.so is not in {folder}. {remedy}")
+    # The one library they need that a small system can lack.
+    with explained("Qualcomm's libraries cannot load", "Install libatomic1.", OSError):
+        ctypes.CDLL("libatomic.so.1")
     return folder
 
 

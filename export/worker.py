@@ -20,7 +20,9 @@ class Worker:
     def __init__(self, purpose: str, log: Path, remedy: str) -> None:
         self.purpose, self.log, self.remedy = purpose, log, remedy
         self._connection, theirs = multiprocessing.Pipe()
+        log.unlink(missing_ok=True)  # another run of this bundle may still be writing to it
         with theirs, log.open("wb") as output:
+            self._logged = log.open(errors="replace")
             self._process = subprocess.Popen(
                 # -P: modules in the user's working folder must not shadow ours.
                 [sys.executable, "-P", "-m", "phi_qnn.export.worker_main", str(theirs.fileno())],
@@ -31,7 +33,6 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the parent to handle
             )
-        self._log_read = 0
 
     def __enter__(self) -> Self:
         return self
@@ -41,6 +42,8 @@ class Worker:
 
     def call(self, function: str, *arguments: Any) -> Any:
         """`function` is given as "module:name", so that only the child has to import it."""
+        if self._logged.closed:
+            raise PhiQnnError(f"{self.purpose} was closed or interrupted. Load the model again.")
         try:
             self._connection.send((function, arguments))
             failed, result = self._connection.recv()
@@ -48,18 +51,18 @@ class Worker:
             killed = self._process.wait() == -signal.SIGKILL
             cause = "it was killed, most likely for lack of memory" if killed else "it crashed"
             raise self._failure(cause) from None
+        except KeyboardInterrupt:
+            self.close()  # or the next call would get this one's answer
+            raise
         if failed and isinstance(result, OSError | PhiQnnError):
             raise result
-        with self.log.open("rb") as log:
-            log.seek(self._log_read)
-            logged = _ERROR_LINE.search(log.read().decode(errors="replace"))
-            self._log_read = log.tell()
+        logged = _ERROR_LINE.search(self._logged.read())
         if logged or failed:
             raise self._failure(logged[0].strip() if logged else repr(result))
         return result
 
     def close(self) -> None:
-        with self._process:
+        with self._process, self._logged:
             self._process.kill()
 
     def _failure(self, cause: str) -> PhiQnnError:

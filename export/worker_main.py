@@ -4,9 +4,11 @@ import fcntl
 import importlib.util
 import os
 import pkgutil
+import select
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 
@@ -16,6 +18,8 @@ def _die_with_parent() -> None:
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([0], [], [], 0)[0]:  # it went while we were starting
+        sys.exit()
 
 
 def _skip_exir_start_up() -> None:
@@ -30,7 +34,8 @@ def _serve(connection: Connection) -> None:
         try:
             connection.send((False, pkgutil.resolve_name(function)(*arguments)))
         except Exception as error:
-            traceback.print_exc()
+            with suppress(OSError):  # the log is on a full disk
+                traceback.print_exc()
             connection.send((True, error))
 
 

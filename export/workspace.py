@@ -4,10 +4,14 @@ Work happens in a hidden folder inside the output. Renaming that work to `ready`
 its files then move into place, and whoever finds `ready` still there finishes the move.
 """
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filelock import FileLock, Timeout
 
@@ -20,15 +24,27 @@ _PRIVATE = ".phi-qnn"
 
 def private(folder: Path, name: str) -> Path:
     """A place in a bundle for the tool's own use, which may be deleted at any time."""
-    path = inside(folder, f"{_PRIVATE}/{name}")
-    if path.is_symlink() or path.parent.is_symlink():
-        raise PhiQnnError(f"{path} is a link, which phi-qnn did not make. Delete {path.parent}.")
-    return path
+    root = folder / _PRIVATE
+    entries = (Path(top, entry) for top, dirs, files in os.walk(root) for entry in dirs + files)
+    for link in filter(Path.is_symlink, chain([root], entries)):
+        raise PhiQnnError(f"{link} is a link, which phi-qnn did not make. Delete {root}.")
+    return root / name
+
+
+def scratch(folder: Path, name: str) -> Path:
+    """`private`, or for a read-only bundle a place that lasts as long as this process."""
+    writable = all(os.access(p, os.W_OK) for p in (folder, folder / _PRIVATE) if p.exists())
+    return private(folder if writable else Path(_stand_in(folder).name), name)
+
+
+@cache
+def _stand_in(folder: Path) -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="phi-qnn-")
 
 
 def empty_but_for(folder: Path, key: str) -> Path:
     """The subfolder for work under this key. Work under any other is stale, and goes."""
-    for other in folder.glob("*"):
+    for other in folder.glob("*/"):
         if other.name != key:
             shutil.rmtree(other)
     (folder / key).mkdir(parents=True, exist_ok=True)
@@ -81,7 +97,7 @@ def check_free(output: Path, names: Iterable[str]) -> None:
     ours = _own_files(output)
     for name in names:
         path = inside(output, name)
-        if (path.exists() and name not in ours) or path.is_dir() or path.parent.is_file():
+        if (os.path.lexists(path) and name not in ours) or path.is_dir() or path.parent.is_file():
             raise PhiQnnError(
                 f"{path} is in the way, and phi-qnn did not write it. "
                 "Move it, or choose another output folder."

@@ -27,7 +27,7 @@ def load(
     `host` and `build_folder` are for "device".
     """
     on = on.strip().lower()
-    bundle = Bundle.open(path) if on != "float" or Bundle.exists(path) else None
+    bundle = Bundle.open(path) if on != "float" or Bundle.is_the_model(path) else None
     shape = (bundle.manifest.shape if bundle else Shape()).changed(
         model_mode=model_mode,
         prefill_ar_len=prefill_ar_len,

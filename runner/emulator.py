@@ -11,7 +11,7 @@ from phi_qnn.export.bundle import Bundle
 from phi_qnn.export.slots import MASK_VISIBLE
 from phi_qnn.export.twin import emulator_programs
 from phi_qnn.export.worker import Worker
-from phi_qnn.export.workspace import private
+from phi_qnn.export.workspace import scratch
 from phi_qnn.runner.session import Call
 from phi_qnn.static_model.architecture import HEAD
 from phi_qnn.static_model.decoder import Cache
@@ -25,7 +25,7 @@ class EmulatorBackend:
         self.prompt_rows = bundle.manifest.shape.prompt_rows
         self._programs = emulator_programs(bundle)
         self._logits = bundle.part(HEAD).encodings[HEAD]
-        logs = private(bundle.folder, "logs")
+        logs = scratch(bundle.folder, "logs")
         logs.mkdir(exist_ok=True)
         self._worker = Worker("The emulator", logs / "emulator.log", _REMEDY)
         self._finalizer = weakref.finalize(self, self._worker.close)
