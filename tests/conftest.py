@@ -46,9 +46,8 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys, tmp_path_factory):
+def cli(monkeypatch, capsys):
     """Runs the `phi-qnn` program in this process. An exception that it lets out fails the test."""
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
     handler = signal.getsignal(signal.SIGTERM)
 
     def run(*words, typed=""):
@@ -62,3 +61,4 @@ def cli(monkeypatch, capsys, tmp_path_factory):
     yield run
     signal.signal(signal.SIGTERM, handler)
     logging.captureWarnings(False)
+    logging.disable(logging.NOTSET)

@@ -1,10 +1,8 @@
 """The `phi-qnn` program."""
 
 import logging
-import os
 import signal
 import sys
-from pathlib import Path
 
 import typer
 
@@ -33,7 +31,7 @@ app.command(cls=phone.DeployCommand)(phone.deploy)
 
 
 def main() -> None:
-    _send_library_chatter_to_log()
+    _silence_libraries()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()
@@ -47,12 +45,7 @@ def main() -> None:
         raise
 
 
-def _send_library_chatter_to_log() -> None:
-    log = Path(typer.get_app_dir("phi-qnn"), "last.log")
-    log.parent.mkdir(parents=True, exist_ok=True)
-    logging.basicConfig(handlers=[logging.FileHandler(log, "w", delay=True)])
+def _silence_libraries() -> None:
+    """Our own messages are printed, never logged."""
+    logging.disable()
     logging.captureWarnings(True)
-    # These three write to standard error themselves.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    logging.getLogger("torch.utils._pytree").addFilter(lambda record: False)
