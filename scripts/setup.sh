@@ -11,6 +11,8 @@ install_project() {
                 "the variable PYTHON if it is not python3." >&2
             exit 1
         fi
+        need python3-venv "$python" -c 'import ensurepip'
+        need libatomic1 "$python" -c 'import ctypes; ctypes.CDLL("libatomic.so.1")'
         "$python" -m venv --clear "$venv" >&2
     fi
     if ! cmp -s "$root/pyproject.toml" "$venv/installed$extra"; then
@@ -21,12 +23,12 @@ install_project() {
     fi
 }
 
-# The phone tests talk to a stand-in phone through the real adb.
-install_adb() {
-    command -v adb >/dev/null && return
-    local as_root=(env DEBIAN_FRONTEND=noninteractive)
-    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
-    echo "Installing adb, which the phone tests need." >&2
-    { "${as_root[@]}" apt-get update -qq && "${as_root[@]}" apt-get install -qq -y adb; } >&2 ||
-        echo "Cannot install adb here. The phone tests fail until it is on PATH." >&2
+# need PACKAGE CHECK...: installs a Debian package if the check fails and this user may.
+need() {
+    "${@:2}" &>/dev/null && return
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -y)
+    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    echo "Installing the system package $1." >&2
+    { command -v apt-get >/dev/null && "${apt[@]}" update && "${apt[@]}" install "$1"; } >&2 ||
+        echo "Cannot install $1 here. Install it with this system's package manager." >&2
 }
