@@ -62,8 +62,9 @@ class Worker:
         return result
 
     def close(self) -> None:
-        with self._process, self._logged:
+        with self._process:
             self._process.kill()
+        self._logged.close()
 
     def _failure(self, cause: str) -> PhiQnnError:
         return PhiQnnError(f"{self.purpose} failed: {cause}. Its log is {self.log}. {self.remedy}")
