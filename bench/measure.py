@@ -4,6 +4,7 @@ python bench/measure.py COMMAND...
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ import psutil
 
 def measure(command: list[str], **popen_options: object) -> dict[str, float]:
     """Memory is resident size, so pages that processes share count once for each of them."""
-    start, peak = time.perf_counter(), 0
+    start, cpu, peak = time.perf_counter(), sum(os.times()[2:4]), 0
     with psutil.Popen(command, **popen_options) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
@@ -23,7 +24,11 @@ def measure(command: list[str], **popen_options: object) -> dict[str, float]:
             time.sleep(0.1)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return {"seconds": time.perf_counter() - start, "peak_gib": peak / 2**30}
+    return {
+        "seconds": time.perf_counter() - start,
+        "cpu_seconds": sum(os.times()[2:4]) - cpu,
+        "peak_gib": peak / 2**30,
+    }
 
 
 if __name__ == "__main__":

@@ -17,10 +17,13 @@ from phi_qnn.static_model.source import Source
 from phi_qnn.static_model.tokenizer import Tokenizer
 
 
-def write_random_checkpoint(config: str, folder: Path, layers: int | None = None) -> None:
+def write_random_checkpoint(
+    config: str, folder: Path, layers: int | None = None, vocab_size: int | None = None
+) -> None:
     """It gets SmolLM2's tokenizer, so the vocabulary must have at least 49152 tokens."""
     values = Source.find(config).config()
     values["num_hidden_layers"] = layers or values["num_hidden_layers"]
+    values["vocab_size"] = vocab_size or values["vocab_size"]
     architecture = read_architecture(values)
     folder.mkdir(parents=True)
     for path in Tokenizer(Source.find("smollm2_135m").folder).files():
