@@ -1,7 +1,9 @@
 """The device back end, through the real adb client and server, against the emulator."""
 
 import json
+import os
 import shutil
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -98,6 +100,15 @@ def test_only_files_that_differ_are_pushed(bundle, on_phone, phone):
         DeviceModel(phi_qnn.Bundle.open(bundle), skip_push=True).generate(PROMPT, 2)
     assert on_phone(bundle).generate(PROMPT, 2).token_ids == expected
     assert phone.pushed == ["prompt", "model.pte.part", "prompt"]
+
+
+def test_only_old_run_folders_are_cleared_away(bundle, on_phone, phone):
+    runs = phone.path(f"{FOLDER}/runs")
+    for name, hours in (("in-use", 1), ("left-over", 25)):
+        (runs / name).mkdir(parents=True)
+        os.utime(runs / name, (0, time.time() - hours * 3600))
+    on_phone(bundle).generate(PROMPT, 1)
+    assert [path.name for path in runs.iterdir()] == ["in-use"]
 
 
 def plug_in_again(phone):

@@ -108,7 +108,8 @@ class PhoneFolder:
         name = f"runs/{uuid.uuid4().hex}"
         self.shell(f"mkdir -p {name}")
         with suppress(PhiQnnError):
-            self.shell("find runs -mindepth 1 -maxdepth 1 -mtime +0 -exec rm -rf {} +")
+            # Not -mtime +0, which to Android's find means older than a second.
+            self.shell("find runs -mindepth 1 -maxdepth 1 -mmin +1440 -exec rm -rf {} +")
         try:
             yield name
         finally:
