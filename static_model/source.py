@@ -112,3 +112,8 @@ def _hub_errors(name: str) -> Iterator[None]:
                 f"{name} is a gated model. Accept its terms on huggingface.co, "
                 "then run `hf auth login`."
             ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise PhiQnnError(
+                f"There is no folder, and on Hugging Face no model named {name}. Check the "
+                "spelling; for a private model, run `hf auth login`."
+            ) from error
