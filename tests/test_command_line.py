@@ -26,7 +26,7 @@ def in_a_working_folder(tmp_path, monkeypatch):
 
 
 def run_program(*words, **variables):
-    environment = os.environ | {"XDG_CONFIG_HOME": str(Path.cwd() / "settings")} | variables
+    environment = os.environ | variables
     return subprocess.run([PROGRAM, *words], env=environment, capture_output=True, text=True)
 
 
