@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, AliasEvent, YAMLError
 
 from phi_qnn.errors import PhiQnnError, explained
 
 DATA = Path(__file__).parent
 MAX_DATA_BYTES = 16 * 2**20
+MAX_YAML_ALIASES = 16
 
 
 class Record(BaseModel):
@@ -28,12 +29,20 @@ def read_mapping(path: Path, limit: int = MAX_DATA_BYTES) -> dict[str, Any]:
             raise FileNotFoundError("there is no such file")
         if path.stat().st_size > limit:
             raise ValueError(f"it is over the limit of {limit:,} bytes")
-        # Unlike PyYAML, this parser refuses a key that is given twice.
-        parse = json.loads if path.suffix.lower() == ".json" else YAML(typ="safe", pure=True).load
+        parse = json.loads if path.suffix.lower() == ".json" else _parse_yaml
         content = parse(path.read_bytes())
     if not isinstance(content, dict):
         raise PhiQnnError(f"{path} does not hold keys and values. Correct or restore that file.")
     return content
+
+
+def _parse_yaml(content: bytes) -> Any:
+    """Unlike PyYAML, this parser refuses a key that is given twice."""
+    events = YAML(typ="safe", pure=True).parse(content)
+    # Aliases of aliases make a small file stand for an enormous one.
+    if sum(isinstance(event, AliasEvent) for event in events) > MAX_YAML_ALIASES:
+        raise ValueError(f"it is over the limit of {MAX_YAML_ALIASES} aliases")
+    return YAML(typ="safe", pure=True).load(content)
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -22,8 +22,9 @@ def explained(what: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]
 
 
 def _cause(error: Exception) -> str:
-    text = str(error) or type(error).__name__
     if isinstance(error, ValidationError):
         faults = [(".".join(map(str, fault["loc"])), fault["msg"]) for fault in error.errors()]
         text = "; ".join(f"{key}: {fault}" if key else fault for key, fault in faults[:4])
+    else:
+        text = str(error) or type(error).__name__
     return " ".join(text.replace("Value error, ", "").split())[:600].rstrip(".")

@@ -23,14 +23,18 @@ STAGES = {
     "assembling": (Before("open", "shards/*/1.json"), "shards/*/*.bin"),
     "committing": (Before("open", "work/*/manifest.json"), "shards/*/*.bin"),
 }
-WORKER_STAGES = ["compiling", "assembling"]
-FAULTS = {
-    faults.kill: (STAGES, -signal.SIGKILL, ""),
-    faults.ctrl_c: (STAGES, 130, "nothing lost"),
-    faults.terminate: (["compiling"], 130, "nothing lost"),
-    faults.fill_disk: (STAGES, 1, "free disk space"),
-    faults.kill_workers: (WORKER_STAGES, 1, "lack of memory"),
-    faults.crash_workers: (WORKER_STAGES, 1, "it crashed"),
+OUTCOMES = {
+    faults.kill: (-signal.SIGKILL, ""),
+    faults.ctrl_c: (130, "nothing lost"),
+    faults.fill_disk: (1, "free disk space"),
+    faults.kill_workers: (1, "lack of memory"),
+    faults.crash_workers: (1, "it crashed"),
+}
+SERIES = {
+    "kill": (STAGES, [faults.kill]),
+    "Ctrl-C": (STAGES, [faults.ctrl_c]),
+    "full disk": (STAGES, [faults.fill_disk]),
+    "workers": (["compiling", "assembling"], [faults.kill_workers, faults.crash_workers]),
 }
 
 
@@ -60,13 +64,12 @@ def output(bundle, tmp_path):
     return shutil.copytree(bundle, tmp_path / "out", ignore=shutil.ignore_patterns(".phi-qnn"))
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
-def test_a_fault_at_each_stage_in_turn(checkpoint, bundle, unbroken, output, fault):
-    stages, expected_status, words = FAULTS[fault]
+@pytest.mark.parametrize("series", SERIES.values(), ids=SERIES)
+def test_a_fault_at_each_stage_in_turn(checkpoint, bundle, unbroken, output, series):
     command = ["export", checkpoint, "-o", output, *OPTIONS, *COMPILING]
     old_answer, finished = answer(bundle), {}
-    for stage in stages:
-        moment, pattern = STAGES[stage]
+    for stage, fault in itertools.product(*series):
+        (moment, pattern), (expected_status, words) = STAGES[stage], OUTCOMES[fault]
         status, message = Run(command, moment, fault).finish()
         assert status == expected_status, (stage, message)
         assert words in message, stage
@@ -106,7 +109,7 @@ def test_a_kill_between_any_two_renames_leaves_one_bundle_or_the_other(bundle, u
     assert answers == [answer(bundle)] + [answer(unbroken)] * renames
 
 
-@pytest.mark.parametrize("fault", [faults.kill, faults.ctrl_c], ids=["kill", "ctrl_c"])
+@pytest.mark.parametrize("fault", [faults.kill, faults.ctrl_c, faults.terminate])
 def test_a_first_export_stopped_within_its_commit_ends_whole(checkpoint, unbroken, tmp_path, fault):
     command = ["quantize", checkpoint, "-o", tmp_path, *OPTIONS]
     assert Run(command, Before("os.rename", "ready/weights/*", skip=2), fault).finish()[0] != 0

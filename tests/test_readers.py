@@ -120,3 +120,13 @@ def test_any_manifest(copied_bundle, content):
     with suppress(phi_qnn.PhiQnnError):
         assert phi_qnn.Bundle.open(copied_bundle).programs()[0].is_file()
         assert phi_qnn.plan(copied_bundle).file_bytes > 0
+
+
+def test_a_recipe_may_use_aliases_but_not_to_multiply_itself(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("weights: &small {bits: 4}\nhead: *small")
+    assert load_recipe(path).head.bits == 4
+    doublings = "".join(f"\nk{i + 1}: &k{i + 1} {{<<: [*k{i}, *k{i}]}}" for i in range(20))
+    path.write_text("k0: &k0 {bits: 4}" + doublings)
+    with pytest.raises(phi_qnn.PhiQnnError, match="limit of 16 aliases"):
+        load_recipe(path)
