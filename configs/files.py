@@ -2,17 +2,19 @@
 
 import json
 import os
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
-from ruamel.yaml import YAML, AliasEvent, YAMLError
+from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
 
 from phi_qnn.errors import PhiQnnError, explained
 
 DATA = Path(__file__).parent
 MAX_DATA_BYTES = 16 * 2**20
-MAX_YAML_ALIASES = 16
+MAX_YAML_VALUES = 50_000
 
 
 class Record(BaseModel):
@@ -38,11 +40,18 @@ def read_mapping(path: Path, limit: int = MAX_DATA_BYTES) -> dict[str, Any]:
 
 def _parse_yaml(content: bytes) -> Any:
     """Unlike PyYAML, this parser refuses a key that is given twice."""
-    events = YAML(typ="safe", pure=True).parse(content)
     # Aliases of aliases make a small file stand for an enormous one.
-    if sum(isinstance(event, AliasEvent) for event in events) > MAX_YAML_ALIASES:
-        raise ValueError(f"it is over the limit of {MAX_YAML_ALIASES} aliases")
+    values = _expanded(YAML(typ="safe", pure=True).compose(content))
+    if any(islice(values, MAX_YAML_VALUES, None)):
+        raise ValueError(f"it is over the limit of {MAX_YAML_VALUES:,} values")
     return YAML(typ="safe", pure=True).load(content)
+
+
+def _expanded(node: Any) -> Iterator[Any]:
+    yield node
+    if isinstance(node, MappingNode | SequenceNode):
+        for child in chain(*node.value) if isinstance(node, MappingNode) else node.value:
+            yield from _expanded(child)
 
 
 def inside(folder: Path, name: str) -> Path:

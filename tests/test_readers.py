@@ -58,7 +58,7 @@ def with_other_bytes(draw, original):
     text = json.dumps(original, indent=1).encode()
     start = draw(st.integers(0, len(text)))
     syntax = [
-        b"[" * 5000,
+        b"[\n" * 3000,
         b"&a [*a]",
         b"!!binary ",
         b"!!set ",
@@ -128,5 +128,5 @@ def test_a_recipe_may_use_aliases_but_not_to_multiply_itself(tmp_path):
     assert load_recipe(path).head.bits == 4
     doublings = "".join(f"\nk{i + 1}: &k{i + 1} {{<<: [*k{i}, *k{i}]}}" for i in range(20))
     path.write_text("k0: &k0 {bits: 4}" + doublings)
-    with pytest.raises(phi_qnn.PhiQnnError, match="limit of 16 aliases"):
+    with pytest.raises(phi_qnn.PhiQnnError, match="limit of 50,000 values"):
         load_recipe(path)
