@@ -30,11 +30,18 @@ OUTCOMES = {
     faults.kill_workers: (1, "lack of memory"),
     faults.crash_workers: (1, "it crashed"),
 }
+# With every shard done, the only worker is one that starts for the assembling.
+MOMENTS = STAGES | {"assembling again": (WhileWorking("assemble.log"), "shards/*/*.bin")}
 SERIES = {
-    "kill": (STAGES, [faults.kill]),
-    "Ctrl-C": (STAGES, [faults.ctrl_c]),
-    "full disk": (STAGES, [faults.fill_disk]),
-    "workers": (["compiling", "assembling"], [faults.kill_workers, faults.crash_workers]),
+    "kill": [(stage, faults.kill) for stage in STAGES],
+    "Ctrl-C": [(stage, faults.ctrl_c) for stage in STAGES],
+    "full disk": [(stage, faults.fill_disk) for stage in STAGES],
+    "workers": [
+        ("compiling", faults.kill_workers),
+        ("compiling", faults.crash_workers),
+        ("assembling", faults.kill_workers),
+        ("assembling again", faults.crash_workers),
+    ],
 }
 
 
@@ -68,8 +75,8 @@ def output(bundle, tmp_path):
 def test_a_fault_at_each_stage_in_turn(checkpoint, bundle, unbroken, output, series):
     command = ["export", checkpoint, "-o", output, *OPTIONS, *COMPILING]
     old_answer, finished = answer(bundle), {}
-    for stage, fault in itertools.product(*series):
-        (moment, pattern), (expected_status, words) = STAGES[stage], OUTCOMES[fault]
+    for stage, fault in series:
+        (moment, pattern), (expected_status, words) = MOMENTS[stage], OUTCOMES[fault]
         status, message = Run(command, moment, fault).finish()
         assert status == expected_status, (stage, message)
         assert words in message, stage
