@@ -17,13 +17,27 @@ any_case = BeforeValidator(lambda text: text.strip().lower() if isinstance(text,
 class Lookahead(Record):
     """The stock runner's three lookahead flags."""
 
-    ngram: int = Field(default=5, ge=3, le=16)
-    window: int = Field(default=4, ge=1, le=64)
-    gcap: int = Field(default=4, ge=1, le=64)
+    ngram: int = Field(default=4, ge=3, le=16)
+    window: int = Field(default=5, ge=1, le=64)
+    gcap: int = Field(default=5, ge=1, le=64)
 
     @property
     def rows(self) -> int:
         return (self.window + self.gcap) * (self.ngram - 1)
+
+
+# Tokens a pass that bench/lookahead.py measures on SmolLM2, from the fewest rows to the most.
+MEASURED_LOOKAHEAD = {
+    Lookahead(ngram=3, window=2, gcap=2): 1.3,
+    Lookahead(): 1.65,
+    Lookahead(ngram=5, window=8, gcap=8): 1.89,
+}
+
+
+def lookahead_within(rows: float) -> Lookahead:
+    """The largest measured settings that take at most `rows` rows, or else the smallest."""
+    smallest, *others = MEASURED_LOOKAHEAD
+    return [smallest, *(settings for settings in others if settings.rows <= rows)][-1]
 
 
 class Shape(Record):
@@ -73,7 +87,9 @@ class Shape(Record):
         values = self.model_dump() | {k: v for k, v in settings.items() if v is not None}
         if settings.get("lookahead") is None:
             wanted = str(values["model_mode"]).strip().lower() == "lookahead"
-            values["lookahead"] = (self.lookahead or Lookahead()) if wanted else None
+            # A pass's rows take as many slots from the context, so a short one gets few.
+            fitting = lookahead_within(values["max_seq_len"] / 4) if wanted else None
+            values["lookahead"] = (self.lookahead or fitting) if wanted else None
         remedy = "Correct --model-mode, --prefill-ar-len, --max-seq-len or --lookahead."
         with explained("Impossible shape", remedy, ValueError):
             return Shape(**values)

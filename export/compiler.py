@@ -40,7 +40,7 @@ class Compiler:
 
     def __post_init__(self) -> None:
         soc, on_phone = self.planner.soc, not self.for_emulator
-        # The emulator refuses all three kinds of sharing.
+        # The emulator refuses shared weights, and has no use for the other kinds of sharing.
         self.target = Target(
             soc=soc.name,
             share_weights=on_phone and soc.shares_weights and len(self.planner.shape.methods) > 1,

@@ -1,14 +1,13 @@
 """What an export will need and give, worked out from the config alone."""
 
 from phi_qnn.configs.files import Record
+from phi_qnn.configs.shape import MEASURED_LOOKAHEAD, lookahead_within
 from phi_qnn.errors import PhiQnnError
 from phi_qnn.export.shards import ShardPlanner
 from phi_qnn.static_model.architecture import EMBEDDING
 
 # The published 22.7 tokens/s of Phi-4-mini on SM8750, at 2.5 GB a token, is this share of the peak.
 _BANDWIDTH_SHARE = 57 / 84.8
-# Measured with the default lookahead settings: see docs/performance.md.
-_LOOKAHEAD_TOKENS_PER_PASS = 1.6
 _PARENT_BYTES = 900 * 2**20
 
 
@@ -47,7 +46,7 @@ def make_plan(planner: ShardPlanner, num_sharding: int | None) -> Plan:
     entries = 2 * architecture.layers * architecture.kv_heads * architecture.head_size
     cache = entries * shape.max_seq_len * recipe.cache_bits // 8
     read = cache + sum(planner.weight_bytes(p) for p in architecture.parts if p != EMBEDDING)
-    tokens = _LOOKAHEAD_TOKENS_PER_PASS if shape.lookahead else 1.0
+    tokens = MEASURED_LOOKAHEAD[lookahead_within(shape.decode_rows)] if shape.lookahead else 1.0
     bandwidth = planner.soc.memory_gb_per_second
     ceiling = bandwidth * 1e9 / read * tokens if bandwidth else None
     memory = max(planner.quantize_memory(), *map(planner.compile_memory, shards))

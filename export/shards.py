@@ -13,9 +13,10 @@ MAX_CONTEXT_BYTES = 4 * 10**9
 # Smaller shards compile side by side, each in little memory.
 _PREFERRED_BYTES = 640 * 2**20
 _PREFERRED_BLOCKS = 8
-# Fitted to the compiler's output: see docs/performance.md.
+# Fitted to the compiler's output, from SmolLM2 at a context of 128 to Phi-4-mini at 4096.
 _ROW_BYTES = 16
-_HEAD_GRAPH_BYTES = 12_000
+_HEAD_GRAPH_BYTES = 5500
+_SCORES_PER_GRAPH_BYTE = 11
 _COMPILE_MEMORY_FACTOR = 8.2
 _WORKER_BYTES = 150 * 2**20
 
@@ -106,7 +107,12 @@ class ShardPlanner:
         return sum(r * c for part in parts for r, c in self.architecture.matrices(part).values())
 
     def _code_bytes(self, part: str) -> int:
-        return 0 if part in (EMBEDDING, HEAD) else self.architecture.heads * _HEAD_GRAPH_BYTES
+        """What a graph takes beside the weights, which is mostly attention's."""
+        if part in (EMBEDDING, HEAD):
+            return 0
+        rows = self.shape.methods.values()
+        scores = sum(rows) // len(rows) * self.shape.max_seq_len
+        return self.architecture.heads * (_HEAD_GRAPH_BYTES + scores // _SCORES_PER_GRAPH_BYTE)
 
 
 def _fill(sizes: list[int], limit: int) -> list[list[int]]:

@@ -124,7 +124,9 @@ def _gptq(
     multiplier = steps.new_ones(len(steps))
     for panel in range(0, len(order), _PANEL):
         span = slice(panel, panel + _PANEL)
-        torch.addmm(errors[span], carry[:panel, span].T, errors[:panel], out=rounded[span])
+        rounded[span] = errors[span]
+        if panel:
+            rounded[span] += linear(carry[:panel, span].T, errors[:panel].T)
         for start in range(panel, min(span.stop, len(order)), width):
             strip = slice(start, min(start + width, len(order)))
             rounded[strip].addmm_(carry[panel:start, strip].T, errors[panel:start])
