@@ -56,7 +56,9 @@ class Constants:
             for kind, v in vectors.items()
         ]
 
-    def _filter(self, name: str, codes: np.ndarray, rows: slice, input_scale: float) -> list[Tensor]:
+    def _filter(
+        self, name: str, codes: np.ndarray, rows: slice, input_scale: float
+    ) -> list[Tensor]:
         label, tensors = f"{self.name}.{name}.{rows.start}", self.part.tensors
         codes = codes[rows]
         if (multipliers := tensors.get(f"{name}.multipliers")) is not None:

@@ -52,7 +52,9 @@ class _ShardGraph:
         if blocks:
             attention = self._attention(blocks)
         for name in blocks:
-            x, new = decoder.block(self.ops[name], self.architecture, x, attention, self._cache(name))
+            x, new = decoder.block(
+                self.ops[name], self.architecture, x, attention, self._cache(name)
+            )
             for kind, heads in zip((KEYS, VALUES), new):
                 self.graph.output(slots.cache_slot(kind, name, True), self.graph.concat(heads, 1))
         if HEAD in self.ops:

@@ -11,6 +11,8 @@ from rich.progress import Progress, TimeElapsedColumn
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Show a bar with the time left, and yield the function that advances it."""
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+    with Progress(
+        *columns, console=Console(stderr=True), redirect_stdout=False, disable=not total
+    ) as bar:
         task = bar.add_task(description, total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -1,8 +1,11 @@
 """The `phi-qnn` program."""
 
 import logging
+import os
 import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import typer
 
@@ -31,7 +34,9 @@ app.command(cls=phone.DeployCommand)(phone.deploy)
 
 
 def main() -> None:
-    _silence_libraries()
+    _send_library_chatter_to_log()
+    # By default torch's idle threads spin so long that one other busy program slows it tenfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()
@@ -45,7 +50,20 @@ def main() -> None:
         raise
 
 
-def _silence_libraries() -> None:
+def _send_library_chatter_to_log() -> None:
     """Our own messages are printed, never logged."""
-    logging.disable()
+    log: logging.Handler = logging.NullHandler()
+    with suppress(OSError):  # a read-only home costs only the log
+        folder = Path(typer.get_app_dir("phi-qnn"))
+        folder.mkdir(parents=True, exist_ok=True)
+        log = logging.FileHandler(folder / "libraries.log", "w")
+
+    class ToLog(logging.Logger):
+        """torch and transformers give their loggers handlers that write to the terminal."""
+
+        def callHandlers(self, record: logging.LogRecord) -> None:
+            log.handle(record)
+
+    logging.setLoggerClass(ToLog)
+    logging.getLogger().addHandler(log)
     logging.captureWarnings(True)
