@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from lm_eval.__main__ import cli_evaluate
@@ -15,38 +15,29 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import has_bos_prefix, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict
 
 from phi_qnn.configs.files import Record
-from phi_qnn.configs.shape import Shape, any_case
 from phi_qnn.errors import PhiQnnError, explained
-from phi_qnn.export.bundle import Bundle
 from phi_qnn.progress import progress
-from phi_qnn.runner.backends import open_bundle, open_checkpoint
+from phi_qnn.runner.backends import load
 from phi_qnn.runner.model import Model
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
-_DEVICE_OPTIONS = {"serial", "host", "build_folder"}
 
 
 class _Arguments(Record):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     path: str
-    on: Annotated[str, any_case] = "simulator"
+    on: str = "simulator"
     prefill_ar_len: int | None = None
     max_seq_len: int | None = None
     serial: str | None = None
     host: str | None = None
     build_folder: str | None = None
-
-    @model_validator(mode="after")
-    def _shape_is_free(self) -> Self:
-        if self.on != "float" and (self.prefill_ar_len or self.max_seq_len):
-            raise ValueError("a bundle's shape is fixed, so lengths go with on=float only")
-        return self
 
 
 class _StopTextFound(Exception):
@@ -71,11 +62,7 @@ class HarnessModel(TemplateLM):
             "Cannot use --model_args", "Write it as path=BUNDLE,on=simulator.", ValueError
         ):
             given = _Arguments.model_validate(arguments)
-        if given.on != "float":
-            bundle = Bundle.open(given.path)
-            return cls(open_bundle(bundle, given.on, **given.model_dump(include=_DEVICE_OPTIONS)))
-        shape = Shape().changed(prefill_ar_len=given.prefill_ar_len, max_seq_len=given.max_seq_len)
-        return cls(open_checkpoint(given.path, shape))
+        return cls(load(**given.model_dump()))
 
     @classmethod
     def create_from_arg_string(cls, arguments: str, _: Any = None) -> "HarnessModel":
@@ -143,6 +130,7 @@ class HarnessModel(TemplateLM):
         ids = self._last(self.max_length, (context + continuation)[:-1])
         # Choices of one token each, as in multiple-choice tasks, share a pass.
         if ids != self._last_pass[0]:
+            self._last_pass = [], torch.empty(0)  # gigabytes, at a long context
             self._last_pass = ids, self.model.logits(ids)
         rows = self._last_pass[1][len(ids) - len(continuation) :].log_softmax(-1)
         total = rows[range(len(rows)), continuation].sum()

@@ -65,11 +65,7 @@ class Bundle:
         return self.folder / TOKENIZER
 
     def programs(self) -> list[Path]:
-        if self.manifest.program is None:
-            raise PhiQnnError(
-                f"{self.folder} is quantized but not compiled. "
-                "Compile it with `phi-qnn export BUNDLE -o BUNDLE`."
-            )
+        self.manifest.compiled()
         return list(map(self.file, program_names(self.manifest.architecture, self.manifest.shape)))
 
     def _damaged(self, name: str, fault: str) -> PhiQnnError:

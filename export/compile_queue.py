@@ -27,7 +27,8 @@ class CompileQueue(ExitStack):
         cores, host = len(os.sched_getaffinity(0)), psutil.virtual_memory()
         self._jobs = jobs or cores
         # Torch slows down many times over when it has to share a core.
-        self._early_jobs = min(cores - torch.get_num_threads(), self._jobs - 1)
+        busy = 1 if torch.cuda.is_available() else torch.get_num_threads()
+        self._early_jobs = min(cores - busy, self._jobs - 1)
         # Half of the machine's memory stays with the user's other programs.
         self._room = float("inf") if jobs else min(host.available, host.total / 2)
         # The largest first, so that no core idles through one at the end.

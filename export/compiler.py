@@ -94,7 +94,11 @@ class Compiler:
             arguments = (self._output / name, architecture, self.target, compiled, metadata, offset)
             self._assembler.call("phi_qnn.export.program:write_program", *arguments)
         return ProgramRecord(
-            soc=self.target.soc, qnn_release=qnn_release(), shards=self.shards, logits=logits
+            soc=self.target.soc,
+            qnn_release=qnn_release(),
+            shards=self.shards,
+            logits=logits,
+            key=self.key,
         )
 
     @cached_property

@@ -52,6 +52,8 @@ class ProgramRecord(Record):
     qnn_release: str
     shards: list[list[str]]
     logits: Encoding
+    key: str | None = None
+    """A digest of all that went into the programs."""
 
 
 class Manifest(Record):
@@ -72,6 +74,14 @@ class Manifest(Record):
         if not all(shards) or list(chain(*shards)) != self.architecture.parts:
             raise ValueError("its shards do not hold the model's parts")
         return self
+
+    def compiled(self) -> ProgramRecord:
+        if self.program is None:
+            raise PhiQnnError(
+                "This bundle is quantized but not compiled. "
+                "Compile it with `phi-qnn export BUNDLE -o BUNDLE`."
+            )
+        return self.program
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

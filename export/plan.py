@@ -3,7 +3,8 @@
 from phi_qnn.configs.files import Record
 from phi_qnn.configs.shape import MEASURED_LOOKAHEAD, lookahead_within
 from phi_qnn.errors import PhiQnnError
-from phi_qnn.export.shards import ShardPlanner
+from phi_qnn.export.manifest import program_names
+from phi_qnn.export.shards import ShardPlanner, cache_bytes
 from phi_qnn.static_model.architecture import EMBEDDING
 
 # The published 22.7 tokens/s of Phi-4-mini on SM8750, at 2.5 GB a token, is this share of the peak.
@@ -21,6 +22,8 @@ class Plan(Record):
     recipe: str
     shards: list[PlannedShard]
     file_bytes: int
+    programs: list[str]
+    """Each is a file of that size."""
     cache_bytes: int
     host_memory_bytes: int
     """With one compile job."""
@@ -43,8 +46,7 @@ def make_plan(planner: ShardPlanner, num_sharding: int | None) -> Plan:
             f"Use a --num-sharding from 1 to {architecture.layers}, or leave it out."
         )
     shards = planner.deal(num_sharding)
-    entries = 2 * architecture.layers * architecture.kv_heads * architecture.head_size
-    cache = entries * shape.max_seq_len * recipe.cache_bits // 8
+    cache = cache_bytes(architecture, recipe, shape.max_seq_len)
     read = cache + sum(planner.weight_bytes(p) for p in architecture.parts if p != EMBEDDING)
     tokens = MEASURED_LOOKAHEAD[lookahead_within(shape.decode_rows)] if shape.lookahead else 1.0
     bandwidth = planner.soc.memory_gb_per_second
@@ -55,6 +57,7 @@ def make_plan(planner: ShardPlanner, num_sharding: int | None) -> Plan:
         recipe=recipe.name,
         shards=[PlannedShard(parts=parts, bytes=planner.context_bytes(parts)) for parts in shards],
         file_bytes=planner.context_bytes(architecture.parts),
+        programs=list(program_names(architecture, shape)),
         cache_bytes=cache,
         host_memory_bytes=_PARENT_BYTES + memory,
         bytes_per_pass=read,

@@ -10,6 +10,8 @@ from phi_qnn.static_model.architecture import EMBEDDING, HEAD, Architecture
 
 MAX_GRAPH_BYTES = 2**31
 MAX_CONTEXT_BYTES = 4 * 10**9
+# The stock runner keeps the caches, masks and logits in one buffer, whose size is an int32.
+MAX_RUNNER_BUFFER_BYTES = 2**31
 # Smaller shards compile side by side, each in little memory.
 _PREFERRED_BYTES = 640 * 2**20
 _PREFERRED_BLOCKS = 8
@@ -21,12 +23,18 @@ _COMPILE_MEMORY_FACTOR = 8.2
 _WORKER_BYTES = 150 * 2**20
 
 
+def cache_bytes(architecture: Architecture, recipe: Recipe, tokens: int) -> int:
+    entries = 2 * architecture.layers * architecture.kv_heads * architecture.head_size
+    return entries * tokens * recipe.cache_bits // 8
+
+
 @dataclass
 class ShardPlanner:
     architecture: Architecture
     recipe: Recipe
     shape: Shape
     soc: Soc
+    calibration_tokens: int = 0
 
     @property
     def weight_copies(self) -> int:
@@ -56,8 +64,12 @@ class ShardPlanner:
         return _WORKER_BYTES + int(_COMPILE_MEMORY_FACTOR * self._values(parts))
 
     def quantize_memory(self) -> int:
-        """The largest part in float, with its codes and the pages it was read from."""
-        return 7 * max(self._values([part]) for part in self.architecture.parts[-2:])
+        """The head in float beside its codes, or a block with its calibration activations."""
+        block = self._values(self.architecture.blocks[:1])
+        wide = self.architecture.intermediate_size
+        activations = 24 * self.calibration_tokens * wide
+        hessians = 16 * wide**2 if self.recipe.rounding == "gptq" else 0
+        return max(7 * self._values([HEAD]), 7 * block + activations + hessians)
 
     def deal(self, count: int | None = None) -> list[list[str]]:
         """Runs of parts, the largest as small as it can be. Check them with `broken_limits`."""
@@ -85,6 +97,12 @@ class ShardPlanner:
                 f"A context of {self.shape.max_seq_len} is longer than the model's own "
                 f"{self.architecture.max_positions} positions. Lower --max-seq-len."
             )
+        if (buffer := self._runner_buffer_bytes()) >= MAX_RUNNER_BUFFER_BYTES:
+            broken.append(
+                f"The cache, masks and logits take {buffer / 2**30:.2f} GiB, over the 2 GiB that "
+                "the phone's runner can share with the NPU. Lower --max-seq-len, or use a recipe "
+                "with an 8-bit cache, such as 16a8w_kv8."
+            )
         if not self._fit(shards):
             counts = range(len(shards), self.architecture.layers + 1)
             enough = next((count for count in counts if self._fit(self.deal(count))), None)
@@ -95,6 +113,11 @@ class ShardPlanner:
                 + (f"Use --num-sharding {enough} or more." if enough else "Use a smaller recipe.")
             )
         return broken
+
+    def _runner_buffer_bytes(self) -> int:
+        context, rows = self.shape.max_seq_len, self.shape.methods.values()
+        cache = cache_bytes(self.architecture, self.recipe, context + max(rows))
+        return cache + 2 * sum(rows) * (self.architecture.vocab_size + context)
 
     def _fit(self, shards: list[list[str]]) -> bool:
         return all(

@@ -5,16 +5,18 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from phi_qnn.configs.recipe import DEFAULT_RECIPE, Recipe, load_recipe
 from phi_qnn.configs.shape import Shape
-from phi_qnn.errors import PhiQnnError
+from phi_qnn.errors import BrokenModelError, PhiQnnError
 from phi_qnn.export.bundle import Bundle
 from phi_qnn.export.manifest import (
     PROGRAMS,
     TOKENIZER,
+    ProgramRecord,
     SourceRecord,
     WeightsRecord,
     code_digest,
@@ -40,6 +42,10 @@ class WeightsSource(ABC):
     shape: Shape
     record: SourceRecord
     key: str
+    program: ProgramRecord | None = None
+    """What the source was compiled for, if it was."""
+    calibration_tokens = 0
+    """Still to be run."""
 
     def prepare(self, planner: ShardPlanner) -> None:  # noqa: B027
         """Check all input, before anything is written."""
@@ -61,6 +67,7 @@ class BundleWeights(WeightsSource):
         manifest = self.bundle.manifest
         self.architecture, self.recipe = manifest.architecture, manifest.recipe
         self.shape, self.record, self.key = manifest.shape, manifest.source, manifest.weights.key
+        self.program = manifest.program
         recalibrate = any(setting is not None for setting in calibration)
         if recalibrate or (ptq is not None and load_recipe(ptq) != self.recipe):
             raise PhiQnnError(
@@ -87,10 +94,13 @@ class CheckpointWeights(WeightsSource):
         size_budget: Any = None,
     ) -> None:
         self.recipe = load_recipe(DEFAULT_RECIPE if ptq is None else ptq)
-        self._calib = CALIBRATION_SAMPLE if calib is None else Path(calib).expanduser()
-        self._tokens = pipeline.CALIBRATION_TOKENS if calib_tokens is None else calib_tokens
+        files = calib if isinstance(calib, list | tuple) else [calib or CALIBRATION_SAMPLE]
+        self._calib = [Path(file).expanduser() for file in files]
+        self.calibration_tokens = (
+            pipeline.CALIBRATION_TOKENS if calib_tokens is None else calib_tokens
+        )
         self._size_budget = size_budget
-        pipeline.check_calibration_length(self._tokens)
+        pipeline.check_calibration_length(self.calibration_tokens)
         self.checkpoint = checkpoint = Checkpoint.open(model)
         self.architecture, self.shape = checkpoint.architecture, Shape()
         self.record = SourceRecord(name=checkpoint.source.name, revision=checkpoint.source.revision)
@@ -107,10 +117,14 @@ class CheckpointWeights(WeightsSource):
                     f"The recipe {self.recipe.name} already needs {smallest * 1.02 / 1e6:.1f} MB, "
                     "over the size budget. Raise the budget, or start from a smaller recipe."
                 )
-        self._calibration = read_token_ids(self._calib, self.tokenizer, self._tokens)
+        samples = [
+            read_token_ids(path, self.tokenizer, self.calibration_tokens) for path in self._calib
+        ]
+        self._calibration = list(chain(*samples))[: self.calibration_tokens]
         self._held_out = read_token_ids(HELD_OUT_SAMPLE, self.tokenizer, pipeline.HELD_OUT_TOKENS)
         pipeline.check_calibration_length(len(self._calibration))
-        self.architecture.check_token_ids(self._calibration + self._held_out)
+        self._first = self.tokenizer.first_tokens()
+        self.architecture.check_token_ids(self._calibration + self._held_out + self._first)
         stats = {str(path): path.stat() for path in self.checkpoint.weight_files()}
         self.recipe = spend_budget(self.checkpoint, self.recipe, self._calibration, spare_bytes)
         self.key = digest_of(
@@ -135,7 +149,12 @@ class CheckpointWeights(WeightsSource):
         for path in self.tokenizer.files():
             _copy(path, workspace.staging / TOKENIZER / path.name)
         quantizer = pipeline.Quantizer(
-            self.checkpoint, self.recipe, self._calibration, self._held_out, workspace.staging
+            self.checkpoint,
+            self.recipe,
+            self._calibration,
+            self._held_out,
+            self._first,
+            workspace.staging,
         )
         with progress("Quantizing", len(self.architecture.parts)) as advance:
             for part in _run_or_discard(quantizer, workspace):
@@ -149,8 +168,8 @@ class CheckpointWeights(WeightsSource):
 def _run_or_discard(quantizer: pipeline.Quantizer, workspace: Workspace) -> Iterator[str]:
     try:
         yield from quantizer.run()
-    except PhiQnnError:
-        workspace.discard()  # the input is at fault, so there is nothing to go on from
+    except BrokenModelError:
+        workspace.discard()
         raise
 
 

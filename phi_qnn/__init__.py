@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from phi_qnn.exporting import export_model as export_model
     from phi_qnn.exporting import plan as plan
     from phi_qnn.exporting import quantize_model as quantize_model
-    from phi_qnn.loading import load as load
+    from phi_qnn.runner.backends import load as load
     from phi_qnn.runner.model import Generation as Generation
     from phi_qnn.runner.model import Model as Model
 
@@ -26,7 +26,7 @@ _MODULES = {
     "PhiQnnError": "errors",
     "compare_bundle": "compare.ladder",
     "export_model": "exporting",
-    "load": "loading",
+    "load": "runner.backends",
     "plan": "exporting",
     "quantize_model": "exporting",
 }

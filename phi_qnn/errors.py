@@ -10,6 +10,10 @@ class PhiQnnError(Exception):
     """A failure whose message names the cause and the remedy, in one paragraph."""
 
 
+class BrokenModelError(PhiQnnError):
+    """The model's own numbers are at fault, so trying again would end the same way."""
+
+
 @contextmanager
 def explained(what: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turn a library's errors of these kinds into `what: cause. remedy`."""

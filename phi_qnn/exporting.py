@@ -1,8 +1,9 @@
 """`plan`, `quantize_model` and `export_model`: from a checkpoint to a bundle."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -30,7 +31,7 @@ class Settings(TypedDict, total=False):
     prefill_ar_len: int | None
     max_seq_len: int | None
     lookahead: Lookahead | None
-    calib: PathLike | None
+    calib: PathLike | Sequence[PathLike] | None
     calib_tokens: int | None
     size_budget: int | None
 
@@ -38,18 +39,17 @@ class Settings(TypedDict, total=False):
 def plan(
     model: PathLike,
     *,
-    soc: str = DEFAULT_SOC,
+    soc: str | None = None,
     num_sharding: int | None = None,
     **settings: Unpack[Settings],
 ) -> Plan:
     """Sizes, shards and limits, from the config alone."""
-    return make_plan(_Job.of(model, soc, settings).planner, num_sharding)
+    return _Job.of(model, soc, num_sharding, settings).plan()
 
 
 def quantize_model(model: PathLike, output: PathLike, **settings: Unpack[Settings]) -> Bundle:
     """Write a bundle for the simulator, which `export_model` can compile for any chip."""
-    job = _Job.of(model, DEFAULT_SOC, settings)
-    job.check(None)
+    job = _Job.of(model, None, None, settings)
     return job.write(output, compiled=False)
 
 
@@ -57,7 +57,7 @@ def export_model(
     model: PathLike,
     output: PathLike,
     *,
-    soc: str = DEFAULT_SOC,
+    soc: str | None = None,
     num_sharding: int | None = None,
     jobs: int | None = None,
     **settings: Unpack[Settings],
@@ -66,56 +66,64 @@ def export_model(
     if jobs is not None and jobs < 1:
         raise PhiQnnError(f"Cannot compile with {jobs} jobs. Use 1 or more, or leave it out.")
     library_folder()
-    job = _Job.of(model, soc, settings)
-    job.check(num_sharding)
-    return job.write(output, compiled=True, num_sharding=num_sharding, jobs=jobs)
+    job = _Job.of(model, soc, num_sharding, settings)
+    return job.write(output, compiled=True, jobs=jobs)
 
 
 @dataclass
 class _Job:
     source: WeightsSource
     planner: ShardPlanner
+    num_sharding: int | None
 
     @classmethod
-    def of(cls, model: PathLike, soc: str, settings: Settings) -> "_Job":
+    def of(
+        cls, model: PathLike, soc: str | None, num_sharding: int | None, settings: Settings
+    ) -> "_Job":
         for name in settings.keys() - Settings.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        chip = load_soc(soc)
+        chip = None if soc is None else load_soc(soc)
         kind = BundleWeights if Bundle.is_the_model(model) else CheckpointWeights
         source = kind(model, *map(settings.get, ("ptq", "calib", "calib_tokens", "size_budget")))
         lengths = ("model_mode", "prefill_ar_len", "max_seq_len", "lookahead")
         shape = source.shape.changed(**{name: settings.get(name) for name in lengths})
-        return cls(source, ShardPlanner(source.architecture, source.recipe, shape, chip))
+        before = source.program
+        chip = chip or load_soc(before.soc if before else DEFAULT_SOC)
+        if before and num_sharding is None:
+            num_sharding = len(before.shards)
+        planner = ShardPlanner(
+            source.architecture, source.recipe, shape, chip, source.calibration_tokens
+        )
+        return cls(source, planner, num_sharding)
 
-    def check(self, num_sharding: int | None) -> None:
-        if broken := make_plan(self.planner, num_sharding).broken_limits:
-            raise PhiQnnError(" ".join(broken))
+    def plan(self) -> Plan:
+        return make_plan(self.planner, self.num_sharding)
 
-    def write(
-        self,
-        output: PathLike,
-        compiled: bool,
-        num_sharding: int | None = None,
-        jobs: int | None = None,
-    ) -> Bundle:
+    def write(self, output: PathLike, compiled: bool, jobs: int | None = None) -> Bundle:
         folder = Path(output).expanduser().absolute()
         planner, source = self.planner, self.source
         programs = program_names(planner.architecture, planner.shape) if compiled else ()
+        self._check()
         with _explained_disk(folder):
             source.prepare(planner)
             planner.recipe = source.recipe
-            self.check(num_sharding)  # again, since a size budget widens some tensors
+            self._check()  # again, since a size budget widens some tensors
             names = [*programs, *source.file_names()]
             with open_workspace(folder, source.key, names) as workspace:
                 staging = workspace.staging
                 if compiled:
-                    shards = planner.deal(num_sharding)
+                    shards = planner.deal(self.num_sharding)
                     compiler = Compiler(planner, shards, staging, source.key, workspace.logs)
+                    if unchanged := _whole_bundle(folder, compiler.key):
+                        workspace.discard()
+                        return unchanged
                     with compiler.writing_to(staging, jobs):
                         weights = source.stage(workspace, compiler.part_written)
                         program = compiler.finish()
                 else:
                     weights, program = source.stage(workspace, lambda part: None), None
+                with ThreadPoolExecutor() as threads:
+                    records = threads.map(FileRecord.of, (staging / name for name in names))
                 manifest = Manifest(
                     source=source.record,
                     architecture=planner.architecture,
@@ -123,10 +131,25 @@ class _Job:
                     recipe=planner.recipe,
                     weights=weights,
                     program=program,
-                    files={name: FileRecord.of(staging / name) for name in names},
+                    files=dict(zip(names, records)),
                 )
                 workspace.commit(manifest)
         return Bundle(folder, manifest)
+
+    def _check(self) -> None:
+        if broken := self.plan().broken_limits:
+            raise PhiQnnError(" ".join(broken))
+
+
+def _whole_bundle(folder: Path, program_key: str) -> Bundle | None:
+    """The bundle in this folder, if it is the very one that would be written."""
+    with suppress(PhiQnnError):
+        bundle = Bundle.open(folder)
+        if bundle.manifest.program and bundle.manifest.program.key == program_key:
+            for name in bundle.manifest.files:
+                bundle.file(name)
+            return bundle
+    return None
 
 
 @contextmanager

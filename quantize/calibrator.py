@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from phi_qnn.configs.recipe import Recipe, WeightFormat
-from phi_qnn.errors import PhiQnnError
+from phi_qnn.errors import BrokenModelError
 from phi_qnn.quantize.encoding import FIXED, Encoding
 from phi_qnn.quantize.part import QuantizedPart
 from phi_qnn.quantize.rounding import Feedback, Rounded, plan_feedback, round_matrix
@@ -44,7 +44,7 @@ class Calibrator(SimulatedOps):
             return value
         peak = float(torch.maximum(value.amax(), -value.amin()))
         if not peak < torch.inf:
-            raise PhiQnnError(
+            raise BrokenModelError(
                 f"The model overflows in {self.name} ({site}). Check that it runs in transformers."
             )
         if site in (KEYS, VALUES) and self.recipe.cache_bits == 8:

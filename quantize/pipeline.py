@@ -1,6 +1,7 @@
 """Quantizing a checkpoint one part at a time, scoring a held-out sample along the way."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from phi_qnn.configs.files import Record
 from phi_qnn.configs.recipe import Recipe
 from phi_qnn.configs.shape import Shape
-from phi_qnn.errors import PhiQnnError
+from phi_qnn.errors import BrokenModelError, PhiQnnError
 from phi_qnn.quantize.calibrator import Calibrator
 from phi_qnn.quantize.divergence import kl_by_token
 from phi_qnn.quantize.part import part_file, write_tensors
@@ -57,16 +58,20 @@ class Quantizer:
     recipe: Recipe
     calibration_ids: list[int]
     held_out_ids: list[int]
+    first_tokens: list[int]
+    """Those that prompts begin with. The first token sets a model's largest activations."""
     folder: Path
     """Takes the parts, and the hidden states from which a stopped run goes on."""
 
     def __post_init__(self) -> None:
         self.architecture = architecture = self.checkpoint.architecture
         self.basis = ResidualBasis(architecture, self.recipe)
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.shape = calibration_shape(architecture)
         context = self.shape.max_seq_len
         calibration = cut_windows(self.calibration_ids, min(context, _WINDOW))
+        self._probe_stride = -(-len(calibration) // _PROBE_WINDOWS)
+        for window, token in zip(calibration[:: self._probe_stride], self.first_tokens):
+            window[0] = token
         held_out = cut_windows(self.held_out_ids, min(context, _WINDOW))
         self._first_state = {
             "calibration": calibration,
@@ -78,20 +83,22 @@ class Quantizer:
         count, length = calibration.shape
         # Windows are spread over the context, so that the ranges hold at every position.
         starts = torch.linspace(0, context - length, count).long()
-        self._attention = self._window_attention(length, starts)
-        self._probe_attention = self._window_attention(min(length, _PROBE_LENGTH))
-        self._held_out_attention = self._window_attention(held_out.shape[1])
+        self._attentions = [
+            window_attention(architecture, self.shape, length, starts),
+            window_attention(architecture, self.shape, min(length, _PROBE_LENGTH)),
+            window_attention(architecture, self.shape, held_out.shape[1]),
+        ]
 
     def run(self) -> Iterator[str]:
         """Yield each part's name once its file is whole, and fail if the result is broken."""
         state = load_file(self._state_file) if self._state_file.exists() else self._first_state
         for index, part in enumerate(self.architecture.parts):
             if index >= state["done"]:
-                state = self._quantize(part, {k: v.to(self.device) for k, v in state.items()})
+                state = self._quantize_somewhere(part, state)
                 write_tensors(self._state_file, state, {})
             yield part
         if not (kl := self.score().kl) <= self.recipe.max_kl:
-            raise PhiQnnError(
+            raise BrokenModelError(
                 f"The quantized model is broken: its KL on held-out text is {kl:.3g}, over the "
                 f"recipe's max_kl of {self.recipe.max_kl:g}. Use a recipe with more bits, or "
                 "longer and more varied calibration text."
@@ -107,27 +114,33 @@ class Quantizer:
     def _state_file(self) -> Path:
         return self.folder / "state.safetensors"
 
-    def _window_attention(self, length: int, starts: Tensor | None = None) -> Attention[Tensor]:
-        tables = window_attention(self.architecture, self.shape, length, starts)
-        return Attention(*(tensor.to(self.device) for tensor in tables))
+    def _quantize_somewhere(self, part: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        if torch.cuda.is_available():
+            # A card may be too small for this part, or too old for torch.
+            with suppress(torch.OutOfMemoryError, torch.AcceleratorError):
+                return self._quantize(part, state, "cuda")
+        return self._quantize(part, state, "cpu")
 
     @torch.inference_mode()
-    def _quantize(self, part: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _quantize(self, part: str, state: dict[str, Tensor], device: str) -> dict[str, Tensor]:
         def run(ops: FloatOps, x: Tensor, attention: Attention[Tensor]) -> Tensor:
             return run_part(ops, self.architecture, part, x, attention)
 
-        weights = {name: w.to(self.device) for name, w in self.checkpoint.weights(part).items()}
-        original = run(FloatOps(weights), state["original"], self._held_out_attention)
+        state = {key: tensor.to(device) for key, tensor in state.items()}
+        for_calibration, for_probe, for_held_out = (
+            Attention(*(tensor.to(device) for tensor in tables)) for tables in self._attentions
+        )
+        weights = {name: w.to(device) for name, w in self.checkpoint.weights(part).items()}
+        original = run(FloatOps(weights), state["original"], for_held_out)
         self.basis.change_(weights)
         if part not in (EMBEDDING, HEAD):
-            sample = state["calibration"][:: -(-len(state["calibration"]) // _PROBE_WINDOWS)]
-            sample = sample[:, :, :_PROBE_LENGTH]
-            transform_block_(weights, self.architecture, self.recipe, sample, self._probe_attention)
+            sample = state["calibration"][:: self._probe_stride, :, :_PROBE_LENGTH]
+            transform_block_(weights, self.architecture, self.recipe, sample, for_probe)
         calibrator = Calibrator(part, weights, self.recipe)
-        calibration = run(calibrator, state["calibration"], self._attention)
+        calibration = run(calibrator, state["calibration"], for_calibration)
         quantized = calibrator.part
         quantized.write(self.folder / part_file(part))
-        simulated = run(SimulatedOps(quantized), state["simulated"], self._held_out_attention)
+        simulated = run(SimulatedOps(quantized), state["simulated"], for_held_out)
         done = {"done": state["done"] + 1}
         if part == HEAD:
             top1 = (original.argmax(-1) == simulated.argmax(-1)).float()

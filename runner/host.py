@@ -35,7 +35,11 @@ class HostModel(Model):
         return torch.cat([*prompt, *(session.decode(token)[None] for token in ids[prompt_tokens:])])
 
     def _logits(self, ids: list[int]) -> Tensor:
-        return torch.cat(list(self._session(len(ids)).prefill(ids)))
+        session = self._session(len(ids))
+        logits = torch.empty(len(ids), self.architecture.vocab_size)
+        for chunk in session.prefill(ids):
+            logits[session.past : session.past + len(chunk)] = chunk
+        return logits
 
     def _session(self, length: int) -> Session:
         offset = table_offset(self.architecture, self.shape, length)

@@ -40,7 +40,7 @@ class Session:
         self._new: list[Cache[Tensor]] = []
 
     def prefill(self, ids: Sequence[int]) -> Iterator[Tensor]:
-        """Feed a prompt, and yield each chunk's logits."""
+        """Feed a prompt, and yield each chunk's logits while `past` is still the chunk's start."""
         rows = self.backend.prompt_rows
         slots = self.context - rows
         while self.past < len(ids):

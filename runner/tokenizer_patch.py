@@ -14,11 +14,10 @@ from tokenizers.normalizers import Replace
 
 from phi_qnn.configs.files import read_mapping
 from phi_qnn.errors import PhiQnnError
-from phi_qnn.static_model.tokenizer import Tokenizer
+from phi_qnn.static_model.tokenizer import MAX_FILE_BYTES, Tokenizer
 
 Json = dict[str, Any]
 
-MAX_TOKENIZER_BYTES = 256 * 2**20
 
 # What a behaviour becomes when matches and gaps change places. Removed has no such twin.
 _MIRRORED = {
@@ -33,7 +32,7 @@ _UNKNOWN_TO_CPP = ("Contiguous", "MergedWithNext")
 def write_patched_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     original = {path.name: path for path in tokenizer.files()}.get("tokenizer.json")
     if original:
-        content = read_mapping(original, MAX_TOKENIZER_BYTES)
+        content = read_mapping(original, MAX_FILE_BYTES)
     else:
         content = json.loads(tokenizer.pretrained.backend_tokenizer.to_str())
     roles = {role: getattr(tokenizer.pretrained, role) for role in ("bos_token", "eos_token")}

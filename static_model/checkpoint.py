@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 
 from phi_qnn.configs.files import read_mapping
-from phi_qnn.errors import PhiQnnError, explained
+from phi_qnn.errors import BrokenModelError, PhiQnnError, explained
 from phi_qnn.static_model.hf_config import read_architecture
 from phi_qnn.static_model.layouts import EMBEDDING_TENSOR, HEAD_TENSOR, stored_tensors
 from phi_qnn.static_model.source import Source
@@ -60,7 +60,7 @@ class Checkpoint:
         with _mapped(self._entries[name].file) as tensors:
             tensor = tensors[name].to(torch.float32, copy=True).contiguous()
         if not tensor.sum().isfinite():
-            raise PhiQnnError(f"Tensor {name} holds NaN or infinite values. {_RESTORE}")
+            raise BrokenModelError(f"Tensor {name} holds NaN or infinite values. {_RESTORE}")
         return tensor
 
     def weights(self, part: str) -> Weights:

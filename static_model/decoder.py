@@ -58,6 +58,9 @@ class Cache(NamedTuple, Generic[V]):
     """Stored transposed: [batch, heads, channels, tokens]."""
     values: V
 
+    def extended(self, ops: Ops[V], new: "Cache[V]") -> "Cache[V]":
+        return Cache(ops.append(self.keys, new.keys, 3), ops.append(self.values, new.values, 2))
+
 
 def locate(ops: Ops[V], mask: V, positions: V, table_rows: V, window: int | None) -> Attention[V]:
     if window:
@@ -94,9 +97,8 @@ def _attend(
         k = ops.norm("k_norm", k, architecture.norm_eps)
     q = _rotate(ops, architecture, "queries", q, attention)
     k = _rotate(ops, architecture, "rotated_keys", k, attention)
-    new = keys, values = Cache(ops.transpose(ops.convert(KEYS, k)), ops.convert(VALUES, v))
-    if cache is not None:
-        keys, values = ops.append(cache.keys, keys, 3), ops.append(cache.values, values, 2)
+    new = Cache(ops.transpose(ops.convert(KEYS, k)), ops.convert(VALUES, v))
+    keys, values = cache.extended(ops, new) if cache else new
     shares = ops.softmax("shares", ops.match(SCORES, q, keys), attention.mask)
     mixed = ops.merge_heads(ops.match("mixed", shares, values))
     return ops.project("mixed", mixed, ["o"])[0], new

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, chat template and stop ids."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,14 @@ class Tokenizer:
             )
         _check_length(len(text))
         return self.encode(text, add_special_tokens=False)
+
+    def first_tokens(self) -> list[int]:
+        """What plain text, a chat and a chat with a system prompt begin with."""
+        found = self.encode("The")[:1]
+        for roles in (["user"], ["system", "user"]):
+            with suppress(PhiQnnError):  # some templates refuse a system prompt
+                found += self.encode_chat([{"role": role, "content": "The"} for role in roles])[:1]
+        return list(dict.fromkeys(found))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.pretrained.backend_tokenizer.decode(list(ids), skip_special_tokens=False)

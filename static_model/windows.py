@@ -1,4 +1,4 @@
-"""Running one part of the decoder over a batch of whole windows, with no cache."""
+"""Running one part of the decoder over a batch of whole windows."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,9 @@ from phi_qnn.static_model import decoder
 from phi_qnn.static_model.architecture import EMBEDDING, HEAD, Architecture
 from phi_qnn.static_model.float_ops import FloatOps
 from phi_qnn.static_model.rope import rope_tables, table_offset
+
+# Rows attended at a time, so that a long window's scores never exist all at once.
+_CHUNK = 512
 
 
 def cut_windows(ids: list[int], length: int) -> Tensor:
@@ -44,4 +47,12 @@ def run_part(
         return ops.embed(x)
     if part == HEAD:
         return decoder.head(ops, architecture, x)
-    return decoder.block(ops, architecture, x, attention, None)[0]
+    outputs, cache = [], None
+    for start in range(0, x.shape[2], _CHUNK):
+        rows = slice(start, start + _CHUNK)
+        mask, cos, sin = (table[:, :, rows] for table in attention)
+        chunk = decoder.Attention(mask[..., : rows.stop], cos, sin)
+        output, new = decoder.block(ops, architecture, x[:, :, rows], chunk, cache)
+        outputs.append(output)
+        cache = cache.extended(ops, new) if cache else new
+    return torch.cat(outputs, 2)

@@ -230,13 +230,22 @@ def test_chat_and_compare_work_on_the_phone(bundle, phone, build_folder, emulato
 
 def test_stage_writes_the_program_and_a_tokenizer_for_cpp(bundle, command, tmp_path):
     listed = command("stage", bundle, "-o", tmp_path / "a b").stdout.splitlines()
-    assert listed == sorted(str(path) for path in tmp_path.rglob("*") if path.is_file())
+    assert listed == sorted(str(path) for path in tmp_path.rglob("[!.]*") if path.is_file())
     assert (tmp_path / "a b/model.pte").read_bytes() == (bundle / "model.pte").read_bytes()
     tokenizer = CppHFTokenizer()
     tokenizer.load(str(tmp_path / "a b/tokenizer"))
     assert tokenizer.eos_tok() == tiny.END_OF_TEXT
     expected = phi_qnn.load(bundle).encode("Hi there")
     assert tokenizer.encode("<|user|>Hi there<|end|><|assistant|>", 0, 0) == expected
+
+
+def test_stage_replaces_only_what_it_wrote(bundle, command, tmp_path):
+    first = command("stage", bundle, "-o", tmp_path / "twice").stdout
+    assert command("stage", bundle, "-o", tmp_path / "twice").stdout == first
+    (tmp_path / "model.pte").write_text("mine")
+    with pytest.raises(PhiQnnError, match="in the way"):
+        command("stage", bundle, "-o", tmp_path)
+    assert (tmp_path / "model.pte").read_text() == "mine"
 
 
 def test_stage_never_writes_over_the_original_tokenizer(bundle, command, tmp_path):

@@ -9,7 +9,6 @@ from rich.table import Table
 
 import phi_qnn
 from phi_qnn.cli import options
-from phi_qnn.configs.socs import DEFAULT_SOC
 
 if TYPE_CHECKING:
     from phi_qnn.export.bundle import Bundle
@@ -24,7 +23,7 @@ def plan(
     max_seq_len: options.ContextLength = None,
     lookahead: options.LookaheadSizes = None,
     ptq: options.Ptq = None,
-    soc: options.Soc = DEFAULT_SOC,
+    soc: options.Soc = None,
     num_sharding: options.NumSharding = None,
     as_json: options.Json = False,
 ) -> None:
@@ -67,7 +66,7 @@ def export(
     calib: options.Calib = None,
     calib_tokens: options.CalibTokens = None,
     size_budget: options.SizeBudget = None,
-    soc: options.Soc = DEFAULT_SOC,
+    soc: options.Soc = None,
     num_sharding: options.NumSharding = None,
     jobs: options.Jobs = None,
 ) -> None:
@@ -93,7 +92,8 @@ def _print_plan(plan: "Plan") -> None:
     for index, shard in enumerate(plan.shards):
         shards.add_row(str(index), shard.parts[0], shard.parts[-1], decimal(shard.bytes))
     totals = Table(show_header=False, box=None)
-    totals.add_row(f"model.pte for {plan.soc}", decimal(plan.file_bytes))
+    for program in plan.programs:
+        totals.add_row(f"{program} for {plan.soc}", decimal(plan.file_bytes))
     totals.add_row("Cache on the phone", decimal(plan.cache_bytes))
     totals.add_row("Host memory, with --jobs 1", decimal(plan.host_memory_bytes))
     totals.add_row("Read in each decode pass", decimal(plan.bytes_per_pass))

@@ -113,6 +113,6 @@ def _read_turn() -> str | None:
     while True:
         if sys.stdin.isatty():
             typer.echo("> ", nl=False, err=True)
-        line = sys.stdin.readline()
+        line = sys.stdin.buffer.readline().decode("utf-8-sig", "replace")
         if not line or line.strip():
             return line.strip() or None

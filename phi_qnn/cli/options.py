@@ -40,7 +40,7 @@ SizeBudget = Annotated[
     _option("Quantization", "Widen 4-bit matrices to 8 until model.pte is this large: 2.5GB."),
 ]
 
-Soc = Annotated[str, _option("Compiling", "The chip.")]
+Soc = Annotated[str | None, _option("Compiling", "The chip. Default: SM8750.")]
 NumSharding = Annotated[int | None, _option("Compiling", "Shards. Default: chosen to fit.")]
 Jobs = Annotated[
     int | None, _option("Compiling", "Shards at a time. Default: what cores and memory allow.")

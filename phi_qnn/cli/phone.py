@@ -5,7 +5,6 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,10 +12,9 @@ from typer.core import TyperCommand
 
 from phi_qnn.cli import options
 from phi_qnn.cli.exporting import print_bundle
-from phi_qnn.errors import PhiQnnError, explained
+from phi_qnn.errors import PhiQnnError
 
 if TYPE_CHECKING:
-    from phi_qnn.export.bundle import Bundle
     from phi_qnn.export.manifest import Manifest
 
 # Defaults that ExecuTorch's script has, so that its command lines mean the same here.
@@ -143,9 +141,14 @@ def deploy(
 
     from phi_qnn.cli.generating import finish_answer, write_text
     from phi_qnn.export.bundle import Bundle
+    from phi_qnn.exporting import export_model
     from phi_qnn.runner.device.model import DeviceModel
 
-    settings = {"model_mode": model_mode, "prefill_ar_len": prefill_ar_len, "ptq": ptq}
+    settings: dict[str, Any] = {
+        "model_mode": model_mode,
+        "prefill_ar_len": prefill_ar_len,
+        "ptq": ptq,
+    }
     settings |= {"max_seq_len": max_seq_len, "soc": soc, "num_sharding": num_sharding}
     if pre_gen_pte:
         bundle = Bundle.open(pre_gen_pte)
@@ -155,7 +158,7 @@ def deploy(
             settings["soc"] = _check_phone(device, host, soc, None if skip_push else build_folder)
         if max_seq_len is None and not Bundle.exists(str(decoder_model)):
             settings["max_seq_len"] = EXECUTORCH_MAX_SEQ_LEN
-        bundle = _export(str(decoder_model), artifact, calib_samples or [], settings)
+        bundle = export_model(str(decoder_model), artifact, calib=calib_samples or None, **settings)
         with redirect_stdout(sys.stdout if compile_only else sys.stderr):
             print_bundle(bundle)
         if compile_only:
@@ -200,9 +203,8 @@ def _check_phone(serial: str | None, host: str | None, soc: str | None, build: P
 
 def _check_settings(manifest: "Manifest", settings: dict[str, Any]) -> None:
     from phi_qnn.configs.recipe import load_recipe
-    from phi_qnn.runner.device.staging import compiled
 
-    program = compiled(manifest)
+    program = manifest.compiled()
     fixed = manifest.shape.model_dump() | {"ptq": manifest.recipe.name, "soc": program.soc}
     fixed["num_sharding"] = len(program.shards)
     for name, value in settings.items():
@@ -213,23 +215,3 @@ def _check_settings(manifest: "Manifest", settings: dict[str, Any]) -> None:
                 f"The bundle was exported with {flag} {fixed[name]}, not {value}. "
                 f"Drop {flag}, or export again without --pre_gen_pte."
             )
-
-
-def _export(model: str, output: Path, samples: list[Path], settings: dict[str, Any]) -> "Bundle":
-    from phi_qnn import export_model
-
-    given = {name: value for name, value in settings.items() if value is not None}
-    with TemporaryDirectory() as folder:
-        calib = _joined(samples, Path(folder)) if len(samples) > 1 else next(iter(samples), None)
-        return export_model(model, output, calib=calib, **given)
-
-
-def _joined(samples: list[Path], folder: Path) -> Path:
-    lines = []
-    for path in samples:
-        with explained(
-            f"Cannot read {path}", "Several files must all be JSON.", OSError, ValueError
-        ):
-            lines.append(json.dumps(json.loads(path.read_bytes())))
-    (joined := folder / "calib_samples.jsonl").write_text("\n".join(lines))
-    return joined

@@ -9,12 +9,13 @@ from phi_qnn.configs.socs import load_soc
 from phi_qnn.errors import PhiQnnError
 from phi_qnn.export.bundle import Bundle
 from phi_qnn.export.manifest import PROGRAMS, TOKENIZER
+from phi_qnn.export.shards import cache_bytes
 from phi_qnn.runner.device import checks
 from phi_qnn.runner.device.adb import Phone
 from phi_qnn.runner.device.folder import HostFile, PhoneFolder
 from phi_qnn.runner.device.id_tokenizer import IdTokenizer
 from phi_qnn.runner.device.runtime import Runtime
-from phi_qnn.runner.device.staging import ID_TOKENIZER, compiled, files_under
+from phi_qnn.runner.device.staging import ID_TOKENIZER, files_under
 from phi_qnn.runner.tokenizer_patch import write_patched_tokenizer
 from phi_qnn.static_model.tokenizer import Tokenizer
 
@@ -31,7 +32,7 @@ class Deployment:
         skip_push: bool = False,
     ) -> None:
         self._manifest, self._skip_push = bundle.manifest, skip_push
-        self._soc = load_soc(compiled(bundle.manifest).soc)
+        self._soc = load_soc(bundle.manifest.compiled().soc)
         self.folder = PhoneFolder(phone)
         self._runtime = Runtime(self.folder, self._soc, build_folder, push=not skip_push)
         records = bundle.manifest.files
@@ -62,15 +63,13 @@ class Deployment:
         """Changes nothing on the phone."""
         phone = self.folder.phone
         yield checks.check_chip(checks.chip_name(phone), self._soc)
-        yield checks.check_memory(phone, self._programs[program].size + self._cache_bytes())
+        cache = cache_bytes(
+            self._manifest.architecture, self._manifest.recipe, self._manifest.shape.max_seq_len
+        )
+        yield checks.check_memory(phone, self._programs[program].size + cache)
         yield checks.check_storage(self.folder, {} if self._skip_push else self._to_push(program))
         yield self._runtime.check_runner()
-        yield self._runtime.check_libraries(compiled(self._manifest).qnn_release)
-
-    def _cache_bytes(self) -> int:
-        model, shape = self._manifest.architecture, self._manifest.shape
-        values = 2 * model.layers * model.kv_heads * model.head_size * shape.max_seq_len
-        return values * self._manifest.recipe.cache_bits // 8
+        yield self._runtime.check_libraries(self._manifest.compiled().qnn_release)
 
     def prepare(self, program: str) -> None:
         """Before each run, since another command may have put its own model there meanwhile."""

@@ -11,7 +11,6 @@ from phi_qnn.errors import PhiQnnError
 from phi_qnn.export.bundle import Bundle
 from phi_qnn.runner.device.adb import Phone
 from phi_qnn.runner.device.deployment import LONG_PROGRAM, PROGRAM, Deployment
-from phi_qnn.runner.device.staging import compiled
 from phi_qnn.runner.device.stock_runner import StockRunner
 from phi_qnn.runner.model import Model, Timing
 from phi_qnn.static_model.tokenizer import Tokenizer
@@ -30,7 +29,7 @@ class DeviceModel(Model):
         skip_push: bool = False,
     ) -> None:
         manifest = bundle.manifest
-        compiled(manifest)
+        manifest.compiled()
         phone = Phone.find(serial, host)
         tokenizer = Tokenizer(bundle.tokenizer_folder())
         super().__init__(manifest.architecture, manifest.shape, tokenizer)

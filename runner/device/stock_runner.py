@@ -18,7 +18,7 @@ from phi_qnn.runner.device.advice import runner_failure
 from phi_qnn.runner.device.folder import ROOT, PhoneFolder
 from phi_qnn.runner.device.id_tokenizer import DECODER_MODEL_VERSION, IdTokenizer
 from phi_qnn.runner.device.runtime import RUNNER
-from phi_qnn.runner.device.staging import ID_TOKENIZER, compiled
+from phi_qnn.runner.device.staging import ID_TOKENIZER
 from phi_qnn.runner.model import Timing
 
 EVAL_MODES = {"kv": 0, "hybrid": 1, "lookahead": 2}
@@ -51,7 +51,7 @@ class StockRunner:
     def __init__(self, folder: PhoneFolder, manifest: Manifest, ids: IdTokenizer) -> None:
         self._folder = folder
         self._manifest = manifest
-        self._program = compiled(manifest)
+        self._program = manifest.compiled()
         self._ids = ids
 
     def generate(
@@ -80,7 +80,7 @@ class StockRunner:
         width, rows = self._manifest.architecture.vocab_size, self._manifest.shape.decode_rows
         _check_whole("logits", codes.size, -(-len(ids) // rows) * rows * width)
         real = torch.from_numpy(codes.reshape(-1, width)[: len(ids)].astype(np.float32))
-        return (real - self._program.logits.zero_point) * self._program.logits.scale
+        return real.sub_(self._program.logits.zero_point).mul_(self._program.logits.scale)
 
     @contextmanager
     def _call(self, program: str, ids: list[int], flags: Flags, wanted: str) -> Iterator[Report]:
