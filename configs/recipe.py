@@ -15,6 +15,9 @@ from phi_qnn.errors import PhiQnnError, explained
 DEFAULT_RECIPE = "16a8w"
 _MAX_RECIPE_BYTES = 2**17
 
+_CHANNEL_TILE = 32
+_NARROW_ROW = 1280
+
 Transform = Literal[
     "rotate_residual", "rotate_values", "rescale_mlp", "smooth_keys", "correct_bias"
 ]
@@ -22,7 +25,7 @@ Transform = Literal[
 
 class WeightFormat(Record):
     bits: Literal[4, 8]
-    block: Literal[16, 32, 64, 128, 256] | None = None
+    block: Literal[16, 32, 64, 128] | None = None
     """Columns that share a scale; without it, a whole row does."""
 
     @model_validator(mode="after")
@@ -31,8 +34,15 @@ class WeightFormat(Record):
             raise ValueError("the NPU has block scales for 4-bit weights only")
         return self
 
+    def for_width(self, columns: int) -> "WeightFormat":
+        """Qualcomm's emulator can crash on blocks above 32 in rows narrower than any Phi's."""
+        if self.block and self.block > _CHANNEL_TILE and columns < _NARROW_ROW:
+            return self.model_copy(update={"block": _CHANNEL_TILE})
+        return self
+
     def bytes_for(self, rows: int, columns: int) -> int:
-        multipliers = rows * columns // self.block if self.block else 0
+        block = self.for_width(columns).block
+        multipliers = rows * columns // block if block else 0
         return rows * columns * self.bits // 8 + multipliers
 
 
@@ -67,9 +77,12 @@ class Recipe(Record):
                     "Use names such as layers.0.q, layers.*.down or head."
                 )
         for tensor, (_, columns) in shapes.items():
-            if (block := self.format_of(tensor).block) and columns % block:
+            block = self.format_of(tensor).for_width(columns).block
+            # A row that ends inside a tile of channels compiles, but gives wrong sums.
+            if block and columns % (multiple := max(block, _CHANNEL_TILE)):
                 raise PhiQnnError(
-                    f"{tensor} has {columns} columns, which blocks of {block} do not divide. "
+                    f"{tensor} has {columns} columns, and blocks of {block} need a multiple of "
+                    f"{multiple}. "
                     "Use a recipe with smaller blocks or none, such as 16a4w."
                 )
 

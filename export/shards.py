@@ -17,6 +17,7 @@ _PREFERRED_BYTES = 640 * 2**20
 _PREFERRED_BLOCKS = 8
 # Fitted to the compiler's output, from SmolLM2 at a context of 128 to Phi-4-mini at 4096.
 _ROW_BYTES = 16
+_GRAPH_BYTES = 32_000
 _HEAD_GRAPH_BYTES = 5500
 _SCORES_PER_GRAPH_BYTE = 11
 _COMPILE_MEMORY_FACTOR = 8.2
@@ -57,7 +58,8 @@ class ShardPlanner:
     def context_bytes(self, parts: list[str]) -> int:
         graphs = len(self.shape.methods)
         copies = self.weight_copies
-        return sum(copies * self.weight_bytes(p) + graphs * self._code_bytes(p) for p in parts)
+        weights = sum(copies * self.weight_bytes(p) + graphs * self._code_bytes(p) for p in parts)
+        return weights + graphs * _GRAPH_BYTES
 
     def compile_memory(self, parts: list[str]) -> int:
         """The compiler holds several copies of the weights, at a byte or more for each."""

@@ -78,6 +78,7 @@ class Calibrator(SimulatedOps):
         feedback: dict[int | None, Feedback] = {}
         for name in names:
             form = self.recipe.format_of(Architecture.tensor_name(self.name, name))
+            form = form.for_width(inputs.shape[1])
             if self.recipe.rounding == "gptq" and form.block not in feedback:
                 feedback[form.block] = plan_feedback(inputs, form.block)
             weight = self.floats.pop(f"{name}.weight")

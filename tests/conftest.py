@@ -52,7 +52,7 @@ def cli(monkeypatch, capsys):
 
     def run(*words, typed=""):
         monkeypatch.setattr("sys.argv", ["phi-qnn", *map(str, words)])
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
             main()

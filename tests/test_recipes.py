@@ -33,14 +33,16 @@ MODELS = {
     "16a8w_kv8": ("mistral", {"sliding_window": 6}),
     "16a4w": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "16a4w_block": ("phi", {}),
-    "fast": ("phi3", {"tie_word_embeddings": True}),
+    "fast": ("phi3", {"tie_word_embeddings": True, "intermediate_size": 512}),
 }
 
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_the_emulator_confirms_the_simulator(tmp_path, recipe):
     layout, values = MODELS[recipe]
-    reference = tiny.write_checkpoint(tmp_path / "model", layout, intermediate_size=128, **values)
+    reference = tiny.write_checkpoint(
+        tmp_path / "model", layout, **{"intermediate_size": 128} | values
+    )
     phi_qnn.quantize_model(tmp_path / "model", tmp_path / "bundle", ptq=recipe, **SETTINGS)
     simulated = phi_qnn.load(tmp_path / "bundle").logits(IDS)
     with phi_qnn.load(tmp_path / "bundle", "emulator") as model:
@@ -74,7 +76,6 @@ BAD_RECIPES = [
     ("cache_bits: 8", "weights: Field required"),
     ("weights: {bits: 3}", "4 or 8"),
     ("weights: {bits: 8, block: 16}", "4-bit weights only"),
-    ("weights: {bits: 4, block: 64}", "layers.0.down has 96 columns"),
     ("weights: {bits: 8}\ntransforms: [magic]", "transforms.0"),
     ("weights: {bits: 8}\nmax_kl: .nan", "max_kl"),
     ("weights: {bits: 4}\noverrides: {layers.2.q: {bits: 8}}", "'layers.2.q' matches no tensor"),
@@ -163,3 +164,9 @@ def test_a_broken_model_fails_the_export_and_leaves_the_last_bundle(checkpoint, 
             phi_qnn.export_model(tmp_path / "model", tmp_path / output, **SETTINGS)
     assert phi_qnn.Bundle.open(tmp_path / "bundle").manifest == good
     assert not (tmp_path / "new").exists()
+
+
+def test_blocks_are_refused_on_a_row_that_the_npu_would_sum_wrongly(tmp_path):
+    tiny.write_checkpoint(tmp_path, intermediate_size=112)
+    with pytest.raises(PhiQnnError, match="down has 112 columns"):
+        phi_qnn.plan(tmp_path, ptq="16a4w_block")
