@@ -5,13 +5,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
+from phi_qnn.export import slots
 from phi_qnn.export.compile_queue import CompileQueue, Task
 from phi_qnn.export.lowering import ShardSource
 from phi_qnn.export.manifest import ProgramRecord, code_digest, digest_of, program_names
 from phi_qnn.export.shard_job import CompiledShard, ShardJob, Target
-from phi_qnn.export.shards import ShardPlanner
+from phi_qnn.export.shards import ShardPlanner, fill
 from phi_qnn.export.toolchain import qnn_release
 from phi_qnn.export.worker import Worker
 from phi_qnn.export.workspace import empty_but_for
@@ -22,10 +23,20 @@ from phi_qnn.static_model.rope import rope_tables
 
 # Compiled shards stay in this subfolder until the commit, for a run that stops before it.
 SHARDS = "shards"
+# The emulator has one address space of the NPU's, and failed to load 3.7 GB into it.
+_EMULATOR_BYTES = 2_400_000_000
 _REMEDY = (
     "Run the same command again to go on from the shards that are done; "
     "--jobs 1 or a higher --num-sharding needs less memory."
 )
+
+
+class Stage(NamedTuple):
+    """Shards that are assembled together, once for each set of LongRoPE's factors."""
+
+    shards: list[int]
+    parts: list[str]
+    programs: list[Path]
 
 
 @dataclass
@@ -49,6 +60,21 @@ class Compiler:
         )
         inputs = [self.weights_key, self.planner.shape, self.shards, self.target, qnn_release()]
         self.key = digest_of([*inputs, code_digest("export", "static_model", "quantize")])
+
+    def stages(self, folder: Path) -> list[Stage]:
+        """One, unless the model is more than the emulator can load at a time."""
+        graphs = len(self.planner.shape.methods)
+        sizes = [graphs * self.planner.graph_bytes(parts) for parts in self.shards]
+        runs = fill(sizes, _EMULATOR_BYTES if self.for_emulator else sum(sizes))
+        names = program_names(self.planner.architecture, self.planner.shape)
+        return [
+            Stage(
+                run,
+                [part for index in run for part in self.shards[index]],
+                [folder / (f"{number}-{name}" if number else name) for name in names],
+            )
+            for number, run in enumerate(runs)
+        ]
 
     @contextmanager
     def writing_to(self, output: Path, jobs: int | None = None) -> Iterator[Self]:
@@ -89,10 +115,13 @@ class Compiler:
             "get_logits_scale": logits.scale,
             "get_logits_zero_point": logits.zero_point,
         }
-        compiled = {blob: CompiledShard.beside(blob) for blob in self._blobs}
-        for name, offset in zip(program_names(architecture, shape), (0, shape.max_seq_len)):
-            arguments = (self._output / name, architecture, self.target, compiled, metadata, offset)
-            self._assembler.call("phi_qnn.export.program:write_program", *arguments)
+        compiled = [(blob, CompiledShard.beside(blob)) for blob in self._blobs]
+        for stage in self.stages(self._output):
+            ends = slots.method_inputs(architecture, stage.parts), slots.method_outputs(stage.parts)
+            shards = dict(compiled[index] for index in stage.shards)
+            for path, offset in zip(stage.programs, (0, shape.max_seq_len)):
+                arguments = (path, *ends, self.target, shards, metadata, offset)
+                self._assembler.call("phi_qnn.export.program:write_program", *arguments)
         return ProgramRecord(
             soc=self.target.soc,
             qnn_release=qnn_release(),

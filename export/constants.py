@@ -3,7 +3,7 @@
 import numpy as np
 
 from phi_qnn.export.graph import RowScales, Tensor, constant, encoded_constant
-from phi_qnn.quantize.encoding import Encoding
+from phi_qnn.quantize.encoding import SUM_UNIT, Encoding
 from phi_qnn.quantize.part import QuantizedPart
 from phi_qnn.static_model.architecture import EMBEDDING
 
@@ -73,6 +73,6 @@ class Constants:
         if (bias := tensors.get(f"{name}.bias")) is not None:
             # The NPU adds a bias to the integer sums as it is, whatever scale it is declared with.
             units = scales.scale * np.float32(input_scale)
-            steps = np.rint(bias[rows] / units.astype(np.float64)).astype(np.int32)
+            steps = np.rint(bias[rows] / units / SUM_UNIT).astype(np.int32) * SUM_UNIT
             made.append(constant(f"{label}.bias", steps, RowScales(32, units)))
         return made

@@ -67,8 +67,7 @@ class _ShardGraph:
     def _first_hidden(self) -> Heads:
         if EMBEDDING in self.ops:
             return self.ops[EMBEDDING].embed([self.graph.input(slots.TOKENS, (1, self.rows))])
-        parts = self.architecture.parts
-        before = parts[parts.index(self.source.parts[0]) - 1]
+        before = slots.part_before(self.architecture, self.source.parts)
         encodings = QuantizedPart.read(self.source.folder / part_file(before), None).encodings
         shape = (1, 1, self.rows, self.architecture.hidden_size)
         return [self.graph.input(slots.hidden_slot(before), shape, encodings[OUTPUT])]

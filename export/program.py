@@ -18,7 +18,6 @@ from executorch.exir.scalar_type import ScalarType
 
 from phi_qnn.export import slots
 from phi_qnn.export.shard_job import Argument, CompiledShard, Target
-from phi_qnn.static_model.architecture import Architecture
 
 _SCALAR_TYPES = {"int32": ScalarType.INT, "uint16": ScalarType.UINT16, "uint8": ScalarType.BYTE}
 _ALIGNMENT = 64
@@ -45,7 +44,8 @@ def backend_options(target: Target, spill_fill_bytes: int = 0) -> bytes:
 
 def write_program(
     path: Path,
-    architecture: Architecture,
+    inputs: list[str],
+    outputs: list[str],
     target: Target,
     shards: dict[Path, CompiledShard],
     metadata: dict[str, int | float],
@@ -55,7 +55,7 @@ def write_program(
     compiled = list(shards.values())
     options = backend_options(target, max(shard.spill_fill_bytes for shard in compiled))
     plans = [
-        _method(name, architecture, [shard.arguments[name] for shard in compiled], options)
+        _method(name, inputs, outputs, [shard.arguments[name] for shard in compiled], options)
         for name in compiled[0].arguments
     ]
     for name, value in metadata.items():
@@ -77,11 +77,10 @@ def write_program(
 
 
 def _method(
-    name: str, architecture: Architecture, calls: list[list[Argument]], options: bytes
+    name: str, inputs: list[str], outputs: list[str], calls: list[list[Argument]], options: bytes
 ) -> Any:
     arguments = {argument.slot: argument for call in calls for argument in call}
     index = {slot: position for position, slot in enumerate(arguments)}
-    inputs, outputs = slots.method_inputs(architecture), slots.method_outputs(architecture)
     # The runner brings its own buffers for inputs and outputs, so they are not planned.
     unplanned = {*inputs, *outputs, slots.TABLE_OFFSET}
     tensors, arena = [], 0

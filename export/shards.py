@@ -78,14 +78,12 @@ class ShardPlanner:
         parts, layers = self.architecture.parts, self.architecture.layers
         sizes = [self.graph_bytes([part]) for part in parts]
         if count is None:
-            needed = len(_fill(sizes, max(_PREFERRED_BYTES, *sizes)))
+            needed = len(fill(sizes, max(_PREFERRED_BYTES, *sizes)))
             count = min(max(needed, -(-layers // _PREFERRED_BLOCKS)), layers)
         count = min(count, len(parts))
         limits = range(max(sizes), sum(sizes) + 1)
-        limit = limits[
-            bisect.bisect_left(limits, True, key=lambda n: len(_fill(sizes, n)) <= count)
-        ]
-        runs = _fill(sizes, limit)
+        limit = limits[bisect.bisect_left(limits, True, key=lambda n: len(fill(sizes, n)) <= count)]
+        runs = fill(sizes, limit)
         while len(runs) < count:
             longest = max(runs, key=len)
             at, half = runs.index(longest), len(longest) // 2
@@ -140,7 +138,8 @@ class ShardPlanner:
         return self.architecture.heads * (_HEAD_GRAPH_BYTES + scores // _SCORES_PER_GRAPH_BYTE)
 
 
-def _fill(sizes: list[int], limit: int) -> list[list[int]]:
+def fill(sizes: list[int], limit: int) -> list[list[int]]:
+    """Indices in consecutive runs, each as long as `limit` allows."""
     runs: list[list[int]] = []
     room = 0
     for index, size in enumerate(sizes):

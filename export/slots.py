@@ -1,6 +1,6 @@
 """The tensors that a program's methods take and give, in the stock runner's order."""
 
-from phi_qnn.static_model.architecture import Architecture
+from phi_qnn.static_model.architecture import EMBEDDING, HEAD, Architecture
 from phi_qnn.static_model.decoder import KEYS, VALUES
 
 TOKENS = "tokens"
@@ -21,13 +21,21 @@ def hidden_slot(part: str) -> str:
     return f"hidden_{part.replace('.', '_')}"
 
 
-def method_inputs(architecture: Architecture) -> list[str]:
-    return [TOKENS, MASK, POSITIONS, *_cache_slots(architecture, new=False)]
+def part_before(architecture: Architecture, parts: list[str]) -> str:
+    return architecture.parts[architecture.parts.index(parts[0]) - 1]
 
 
-def method_outputs(architecture: Architecture) -> list[str]:
-    return [LOGITS, *_cache_slots(architecture, new=True)]
+def method_inputs(architecture: Architecture, parts: list[str]) -> list[str]:
+    """For a program that holds these parts. A phone's holds them all."""
+    first = TOKENS if EMBEDDING in parts else hidden_slot(part_before(architecture, parts))
+    caches = _cache_slots(parts, new=False)
+    return [first, MASK, POSITIONS, *caches] if caches else [first]
 
 
-def _cache_slots(architecture: Architecture, new: bool) -> list[str]:
-    return [cache_slot(kind, part, new) for kind in (KEYS, VALUES) for part in architecture.blocks]
+def method_outputs(parts: list[str]) -> list[str]:
+    return [LOGITS if HEAD in parts else hidden_slot(parts[-1]), *_cache_slots(parts, new=True)]
+
+
+def _cache_slots(parts: list[str], new: bool) -> list[str]:
+    blocks = [part for part in parts if part not in (EMBEDDING, HEAD)]
+    return [cache_slot(kind, block, new) for kind in (KEYS, VALUES) for block in blocks]

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from phi_qnn.configs.recipe import Recipe, WeightFormat
 from phi_qnn.errors import BrokenModelError
-from phi_qnn.quantize.encoding import FIXED, Encoding
+from phi_qnn.quantize import integer_matmul
+from phi_qnn.quantize.encoding import FIXED, SUM_UNIT, Encoding
 from phi_qnn.quantize.part import QuantizedPart
 from phi_qnn.quantize.rounding import Feedback, Rounded, plan_feedback, round_matrix
 from phi_qnn.quantize.simulator import SimulatedOps
@@ -22,8 +23,9 @@ from phi_qnn.static_model.float_ops import FloatOps, linear
 
 # One of the 16 bits is kept for text that is louder than the calibration sample.
 _HEADROOM = 2.0
-# The residual stream needs every bit, and its peak, at a text's first token, hardly varies.
-_STREAM_HEADROOM = 1.2
+# A text's first token can be a thousand times as loud as the rest, but its peak hardly varies.
+# It also sets the range of the residual stream, which needs every bit.
+_FIRST_TOKEN_HEADROOM = 1.2
 # Hidden scores saturate at the bottom of the range, which must lie this far below any real one.
 _MASK_MARGIN = 16.0
 # Logits are large, and this many tokens are enough to find their range.
@@ -42,7 +44,8 @@ class Calibrator(SimulatedOps):
     def emit(self, site: str, value: Tensor) -> Tensor:
         if site in FIXED:
             return value
-        peak = float(torch.maximum(value.amax(), -value.amin()))
+        peaks = torch.maximum(value.amax(-1), -value.amin(-1))
+        peak = float(peaks.max())
         if not peak < torch.inf:
             raise BrokenModelError(
                 f"The model overflows in {self.name} ({site}). Check that it runs in transformers."
@@ -50,8 +53,10 @@ class Calibrator(SimulatedOps):
         if site in (KEYS, VALUES) and self.recipe.cache_bits == 8:
             self.encodings[site] = Encoding.symmetric(peak, 8)
             return super().emit(site, value)
-        peak *= _STREAM_HEADROOM if site in (RESIDUAL, OUTPUT) else _HEADROOM
-        self.encodings[site] = Encoding.symmetric(peak + _MASK_MARGIN * (site == SCORES))
+        limit = peak * _FIRST_TOKEN_HEADROOM
+        if site not in (RESIDUAL, OUTPUT):
+            limit = max(limit, float(peaks[:, :, 1:].max()) * _HEADROOM)
+        self.encodings[site] = Encoding.symmetric(limit + _MASK_MARGIN * (site == SCORES))
         return value
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -67,14 +72,13 @@ class Calibrator(SimulatedOps):
         self.part.weight_bits[EMBEDDING] = self.recipe.embedding_bits
         self.encodings["row_scales"] = Encoding(unit, 0)
         hidden = super().embed(tokens)
-        self.emit(OUTPUT, peaks)  # the range of every row, not only of the sample's
+        self.emit(OUTPUT, peaks[:, None])  # the range of every row, not only of the sample's
         return hidden
 
     def products(self, source: str, x: Tensor, names: Sequence[str]) -> list[Tensor]:
         inputs = x.flatten(0, 2)
         # A window's first token is unlike the others, and often far louder.
         typical = x[:, :, 1:].mean((0, 1, 2))[None]
-        typical = SimulatedOps.emit(self, source, typical)
         feedback: dict[int | None, Feedback] = {}
         for name in names:
             form = self.recipe.format_of(Architecture.tensor_name(self.name, name))
@@ -88,8 +92,10 @@ class Calibrator(SimulatedOps):
             rounded = round_matrix(weight, form, feedback.get(form.block), least_scale)
             self._store(name, form, rounded)
             if "correct_bias" in self.recipe.transforms:
-                [found] = super().products(source, typical, [name])
-                self.weights[f"{name}.bias"] = bias + (linear(typical, weight, bias) - found)[0]
+                bias = bias + _mean_error(weight, rounded, typical)
+            # Half a unit makes up for the sums being rounded down.
+            unit = rounded.scale * (self.encodings[source].scale * SUM_UNIT)
+            self.weights[f"{name}.bias"] = (bias / unit + 0.5).round_() * unit
         if self.name == HEAD:
             x = inputs[None, None, :: len(inputs) // _HEAD_TOKENS | 1]
         return super().products(source, x, names)
@@ -102,3 +108,11 @@ class Calibrator(SimulatedOps):
 
     def activate(self, site: str, x: Tensor, function: str) -> Tensor:
         return FloatOps.activate(self, site, x, function)
+
+
+def _mean_error(weight: Tensor, rounded: Rounded, typical: Tensor) -> Tensor:
+    """What the rounded matrix lacks of the exact one's output for the mean input [1, columns]."""
+    step = Encoding.symmetric(float(typical.abs().max())).scale
+    steps, sums = (typical / step).round_(), typical.new_empty(1, len(weight))
+    integer_matmul.multiply(integer_matmul.split_bytes(steps), rounded.codes, sums)
+    return (linear(steps, weight) - (sums + 0.5) * SUM_UNIT * rounded.scale)[0] * step

@@ -25,6 +25,9 @@ class Encoding(NamedTuple):
         return -self.zero_point * self.scale
 
 
+# A convolution drops the low byte of its integer sums and of its bias, so both count in these.
+SUM_UNIT = 256
+
 # The NPU fixes the encoding of a softmax's or a sigmoid's result.
 UNIT = Encoding(2**-16, 0)
 # Holds 1 exactly, and LongRoPE's attention factor.

@@ -21,12 +21,17 @@ def split_bytes(steps: Tensor) -> Tensor:
 
 
 def multiply(split: Tensor, codes: Tensor, out: Tensor) -> None:
-    """Write the product of `split_bytes`' numbers and the transposed codes to `out`."""
+    """Write the product of `split_bytes`' numbers and the transposed codes to `out`.
+
+    As on the NPU, the product loses its low byte: it is in whole SUM_UNITs, rounded down.
+    """
     tokens = len(out)
     # Without VNNI, torch's integer kernel is a plain loop, far slower than its float one.
     if split.is_cpu and torch.cpu._is_vnni_supported():
         sums = torch._int_mm(split, codes.T)
     else:
         floats = split.float()
-        sums = torch.cat([linear(floats, tile.float()) for tile in codes.split(_TILE_ROWS)], 1)
-    out.copy_(sums[tokens:-1].add_(sums[-1], alpha=128)).add_(sums[:tokens], alpha=256)
+        tiles = [linear(floats, tile.float()).int() for tile in codes.split(_TILE_ROWS)]
+        sums = torch.cat(tiles, 1)
+    low = sums[tokens:-1].add_(sums[-1], alpha=128)
+    torch.add(low.bitwise_right_shift_(8), sums[:tokens], out=out)

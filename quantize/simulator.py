@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from phi_qnn.quantize import integer_matmul
-from phi_qnn.quantize.encoding import Encoding
+from phi_qnn.quantize.encoding import SUM_UNIT, Encoding
 from phi_qnn.quantize.part import QuantizedPart
 from phi_qnn.static_model.architecture import EMBEDDING
 from phi_qnn.static_model.decoder import OUTPUT, SCORES
@@ -44,7 +44,7 @@ class SimulatedOps(FloatOps):
             for name, result in zip(names, results):
                 out = result[tile]
                 integer_matmul.multiply(split, self.weights[f"{name}.codes"], out)
-                out *= self.weights[f"{name}.scale"] * encoding.scale
+                out *= self.weights[f"{name}.scale"] * (encoding.scale * SUM_UNIT)
                 if (bias := self.weights.get(f"{name}.bias")) is not None:
                     out += bias
         return [result.view(*x.shape[:-1], -1) for result in results]

@@ -1,6 +1,7 @@
 """Recipes: their files, their fit with chips and budgets, and their arithmetic on the emulator."""
 
 import json
+import shutil
 
 import pytest
 import tiny
@@ -170,3 +171,13 @@ def test_blocks_are_refused_on_a_row_that_the_npu_would_sum_wrongly(tmp_path):
     tiny.write_checkpoint(tmp_path, intermediate_size=112)
     with pytest.raises(PhiQnnError, match="down has 112 columns"):
         phi_qnn.plan(tmp_path, ptq="16a4w_block")
+
+
+def test_a_model_too_large_for_the_emulator_runs_in_stages(bundle, tmp_path, monkeypatch):
+    with phi_qnn.load(bundle, "emulator") as model:
+        whole = model.decoded_logits(IDS[:9], 8)
+    monkeypatch.setattr("phi_qnn.export.compiler._EMULATOR_BYTES", 1)
+    copy = shutil.copytree(bundle, tmp_path / "copy", ignore=shutil.ignore_patterns(".phi-qnn"))
+    with phi_qnn.load(copy, "emulator") as model:
+        assert model.decoded_logits(IDS[:9], 8).equal(whole)
+    assert len(list(copy.glob(".phi-qnn/emulator/*/*.pte"))) == 2

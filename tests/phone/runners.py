@@ -16,7 +16,7 @@ from pytorch_tokenizers import CppHFTokenizer
 import phi_qnn
 from phi_qnn.export.manifest import FileRecord
 from phi_qnn.export.toolchain import worker_environment
-from phi_qnn.export.twin import emulator_programs
+from phi_qnn.export.twin import emulator_stages
 from phi_qnn.runner.sampling import sample
 from phi_qnn.runner.session import Session
 
@@ -54,7 +54,7 @@ class Emulators(ExitStack):
                 if bundle.manifest.shape.model_mode == "kv":
                     return bundle, shutil.copy(pushed, self.scratch / record.sha256)
                 # The emulator refuses weights that two graphs share.
-                return bundle, emulator_programs(bundle)[index]
+                return bundle, emulator_stages(bundle)[0].programs[index]
         raise ValueError("the pushed program is damaged")
 
 
