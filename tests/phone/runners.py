@@ -69,7 +69,7 @@ class EmulatedRunner:
         bundle, program = self.emulators.runnable(folder / flags.model_path)
         shape, encoding = bundle.manifest.shape, bundle.manifest.program.logits
         backend = copy.copy(self.emulators.model(bundle.folder).backend)
-        backend._programs = [program]
+        backend._stages = [backend._stages[0]._replace(programs=[program])]
         session = Session(backend, shape.max_seq_len, 0)
         tokenizer = CppHFTokenizer()
         tokenizer.load(str(folder / flags.tokenizer_path))
