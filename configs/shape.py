@@ -28,7 +28,7 @@ class Lookahead(Record):
 
 # Tokens a pass that bench/lookahead.py measures on SmolLM2, from the fewest rows to the most.
 MEASURED_LOOKAHEAD = {
-    Lookahead(ngram=3, window=2, gcap=2): 1.3,
+    Lookahead(ngram=3, window=2, gcap=2): 1.32,
     Lookahead(): 1.65,
     Lookahead(ngram=5, window=8, gcap=8): 1.89,
 }
