@@ -19,7 +19,7 @@ from phi_qnn.export.workspace import empty_but_for
 from phi_qnn.progress import progress
 from phi_qnn.quantize.part import QuantizedPart, part_file
 from phi_qnn.static_model.architecture import HEAD
-from phi_qnn.static_model.rope import rope_tables
+from phi_qnn.static_model.rope import rope_tables, table_offset
 
 # Compiled shards stay in this subfolder until the commit, for a run that stops before it.
 SHARDS = "shards"
@@ -116,10 +116,11 @@ class Compiler:
             "get_logits_zero_point": logits.zero_point,
         }
         compiled = [(blob, CompiledShard.beside(blob)) for blob in self._blobs]
+        offsets = [table_offset(architecture, shape, length) for length in (1, shape.max_seq_len)]
         for stage in self.stages(self._output):
             ends = slots.method_inputs(architecture, stage.parts), slots.method_outputs(stage.parts)
             shards = dict(compiled[index] for index in stage.shards)
-            for path, offset in zip(stage.programs, (0, shape.max_seq_len)):
+            for path, offset in zip(stage.programs, offsets):
                 arguments = (path, *ends, self.target, shards, metadata, offset)
                 self._assembler.call("phi_qnn.export.program:write_program", *arguments)
         return ProgramRecord(

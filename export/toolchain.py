@@ -10,6 +10,12 @@ from pathlib import Path
 from phi_qnn.configs.files import read_mapping
 from phi_qnn.errors import PhiQnnError, explained
 
+# Page faults cost the compiler a third of its time, unless it has huge pages and reuses them.
+_MALLOC_TUNABLES = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**40}", "tcache_count=2000")
+)
+
 
 def library_folder() -> Path:
     """The SDK that QNN_SDK_ROOT names, or else Qualcomm's onnxruntime-qnn wheel."""
@@ -44,8 +50,8 @@ def worker_environment() -> dict[str, str]:
     paths = [str(library_folder()), os.environ.get("LD_LIBRARY_PATH")]
     return os.environ | {
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths)),
-        # Huge pages spare the compiler most of its page faults.
-        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _MALLOC_TUNABLES),
+        "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would spin on another worker's core
         # ExecuTorch downloads an SDK of its own unless this is set.
         "QNN_SDK_ROOT": os.environ.get("QNN_SDK_ROOT", ""),
     }

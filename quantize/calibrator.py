@@ -44,7 +44,7 @@ class Calibrator(SimulatedOps):
     def emit(self, site: str, value: Tensor) -> Tensor:
         if site in FIXED:
             return value
-        peaks = torch.maximum(value.amax(-1), -value.amin(-1))
+        peaks = integer_matmul.row_peaks(value)
         peak = float(peaks.max())
         if not peak < torch.inf:
             raise BrokenModelError(
@@ -62,7 +62,7 @@ class Calibrator(SimulatedOps):
     def embed(self, tokens: Tensor) -> Tensor:
         table = self.floats.pop(f"{EMBEDDING}.weight")
         top = 2 ** (self.recipe.embedding_bits - 1) - 1
-        peaks = torch.maximum(table.amax(1), -table.amin(1))
+        peaks = integer_matmul.row_peaks(table)
         # The graph looks the scales up as 16-bit integers, so round the rows against those.
         unit = max(float(peaks.max()), 1e-6) / top / 65534
         scales = (peaks / top / unit).ceil_().clamp_min_(1) * unit
@@ -78,7 +78,9 @@ class Calibrator(SimulatedOps):
     def products(self, source: str, x: Tensor, names: Sequence[str]) -> list[Tensor]:
         inputs = x.flatten(0, 2)
         # A window's first token is unlike the others, and often far louder.
-        typical = x[:, :, 1:].mean((0, 1, 2))[None]
+        others = x.new_ones(x.shape[:3])
+        others[..., 0] = 0
+        typical = others.view(1, -1) @ inputs / others.sum()
         feedback: dict[int | None, Feedback] = {}
         for name in names:
             form = self.recipe.format_of(Architecture.tensor_name(self.name, name))
@@ -98,7 +100,15 @@ class Calibrator(SimulatedOps):
             self.weights[f"{name}.bias"] = (bias / unit + 0.5).round_() * unit
         if self.name == HEAD:
             x = inputs[None, None, :: len(inputs) // _HEAD_TOKENS | 1]
-        return super().products(source, x, names)
+        return self._estimate(x, names)
+
+    def _estimate(self, x: Tensor, names: Sequence[str]) -> list[Tensor]:
+        """Ranges, means and correlations do not need the simulator's exact products."""
+        weights = self.weights
+        sums = integer_matmul.estimate(x.flatten(0, 2), [weights[f"{n}.codes"] for n in names])
+        for name, y in zip(names, sums):
+            torch.addcmul(weights[f"{name}.bias"], y, weights[f"{name}.scale"], out=y)
+        return [y.view(*x.shape[:-1], -1) for y in sums]
 
     def _store(self, name: str, form: WeightFormat, rounded: Rounded) -> None:
         self.part.weight_bits[name] = form.bits

@@ -1,10 +1,14 @@
-"""16-bit activations times 8-bit weights, without turning the weights into floats."""
+"""Activations times 8-bit weights, without turning the weights into floats."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from phi_qnn.static_model.float_ops import linear
 
+# Tokens multiplied at a time, which keeps the integer sums small.
+TILE_TOKENS = 256
 _TILE_ROWS = 2048
 
 
@@ -26,12 +30,34 @@ def multiply(split: Tensor, codes: Tensor, out: Tensor) -> None:
     As on the NPU, the product loses its low byte: it is in whole SUM_UNITs, rounded down.
     """
     tokens = len(out)
-    # Without VNNI, torch's integer kernel is a plain loop, far slower than its float one.
-    if split.is_cpu and torch.cpu._is_vnni_supported():
-        sums = torch._int_mm(split, codes.T)
-    else:
-        floats = split.float()
-        tiles = [linear(floats, tile.float()).int() for tile in codes.split(_TILE_ROWS)]
-        sums = torch.cat(tiles, 1)
+    sums = _sums(split, codes)
     low = sums[tokens:-1].add_(sums[-1], alpha=128)
     torch.add(low.bitwise_right_shift_(8), sums[:tokens], out=out)
+
+
+def estimate(tokens: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Float tokens times each transposed matrix of codes, to about 1%, in half the exact time.
+
+    Each token is rounded to 8 bits, on a scale of its own.
+    """
+    results = [tokens.new_empty(len(tokens), len(codes)) for codes in matrices]
+    for start in range(0, len(tokens), 2 * TILE_TOKENS):
+        tile = slice(start, start + 2 * TILE_TOKENS)
+        step = row_peaks(tokens[tile])[:, None].clamp_min_(1e-30) / 127
+        rows = (tokens[tile] / step).round_().to(torch.int8)
+        for codes, result in zip(matrices, results):
+            result[tile].copy_(_sums(rows, codes)).mul_(step)
+    return results
+
+
+def row_peaks(x: Tensor) -> Tensor:
+    """`x.abs().amax(-1)` without the copy."""
+    return torch.maximum(x.amax(-1), -x.amin(-1))
+
+
+def _sums(rows: Tensor, codes: Tensor) -> Tensor:
+    # Without VNNI, torch's integer kernel is a plain loop, far slower than its float one.
+    if rows.is_cpu and torch.cpu._is_vnni_supported():
+        return torch._int_mm(rows, codes.T)
+    floats = rows.float()
+    return torch.cat([linear(floats, tile.float()).int() for tile in codes.split(_TILE_ROWS)], 1)

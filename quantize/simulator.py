@@ -12,9 +12,6 @@ from phi_qnn.static_model.architecture import EMBEDDING
 from phi_qnn.static_model.decoder import OUTPUT, SCORES
 from phi_qnn.static_model.float_ops import FloatOps
 
-# Tokens multiplied at a time, which keeps the integer sums small.
-_TILE_TOKENS = 256
-
 
 def to_steps_(value: Tensor, encoding: Encoding) -> Tensor:
     return value.mul_(1 / encoding.scale).round_().clamp_(*encoding.steps)
@@ -38,8 +35,8 @@ class SimulatedOps(FloatOps):
         encoding = self.encodings[source]
         tokens = x.reshape(-1, x.shape[-1])
         results = [x.new_empty(len(tokens), len(self.weights[f"{n}.scale"])) for n in names]
-        for start in range(0, len(tokens), _TILE_TOKENS):
-            tile = slice(start, start + _TILE_TOKENS)
+        for start in range(0, len(tokens), integer_matmul.TILE_TOKENS):
+            tile = slice(start, start + integer_matmul.TILE_TOKENS)
             split = integer_matmul.split_bytes((tokens[tile] / encoding.scale).round_())
             for name, result in zip(names, results):
                 out = result[tile]

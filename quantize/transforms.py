@@ -114,8 +114,10 @@ def _rescale_mlp(weights: Weights, architecture: Architecture, wide: Tensor) -> 
     if not architecture.gated_mlp:  # a scale does not pass through GELU
         return
     wide = wide.flatten(0, 2)
+    # torch's norm along this axis is several times as slow.
+    norms = sum(rows.square().sum(0) for rows in weights["down.weight"].split(64)) ** 0.5
     # The exponents are measured: fuller equalizing costs the weights more than it saves.
-    level = _relative(wide.abs().mean(0)) ** 0.125 / _relative(weights["down.weight"].norm(dim=0))
+    level = _relative(wide.abs().mean(0)) ** 0.125 / _relative(norms)
     excess = _relative(wide.abs().amax(0) / level) / _LOUD
     factors = level * excess.clamp_min(1) ** 0.25
     _scale_rows(weights, "up", 1 / factors)

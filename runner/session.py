@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from phi_qnn.static_model.decoder import Cache
+from phi_qnn.static_model.float_ops import FloatOps
 
 
 class Call(NamedTuple):
@@ -66,16 +67,13 @@ class Session:
     def keep(self, rows: Sequence[int]) -> None:
         """Add these rows of the last pass to the cache."""
         index = torch.tensor(rows)
-        caches = self._caches or []
+        caches, ops = self._caches or [], FloatOps({})
         for layer, new in enumerate(self._new):
-            keys, values = new.keys.index_select(3, index), new.values.index_select(2, index)
+            kept = Cache(new.keys.index_select(3, index), new.values.index_select(2, index))
             if self._caches is None:
-                caches.append(Cache(keys, values))
+                caches.append(kept)
             else:
-                old = caches[layer]
-                caches[layer] = Cache(
-                    torch.cat([old.keys, keys], 3), torch.cat([old.values, values], 2)
-                )
+                caches[layer] = caches[layer].extended(ops, kept)
         self._caches = caches
         self.past += len(rows)
 

@@ -16,3 +16,15 @@ def test_the_product_is_the_exact_one_less_its_low_byte(monkeypatch, vnni):
     found = torch.empty(5, 2100)
     integer_matmul.multiply(integer_matmul.split_bytes(steps.float()), codes.to(torch.int8), found)
     assert torch.equal(found.long(), (steps @ codes.T) // 256)
+
+
+@pytest.mark.parametrize("vnni", [True, False])
+def test_the_estimate_is_close_for_loud_quiet_and_silent_tokens(monkeypatch, vnni):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randn(600, 96, generator=generator)
+    tokens[:3] *= torch.tensor([[1e4], [1e-4], [0]])
+    codes = torch.randint(-128, 128, (200, 96), generator=generator, dtype=torch.int8)
+    [found] = integer_matmul.estimate(tokens, [codes])
+    exact = tokens @ codes.float().T
+    assert ((found - exact).norm(dim=1) <= 0.015 * exact.norm(dim=1)).all()

@@ -37,6 +37,8 @@ def main() -> None:
     _send_library_chatter_to_log()
     # By default torch's idle threads spin so long that one other busy program slows it tenfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # Huge pages spare large tensors most of their page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()

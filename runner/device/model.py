@@ -13,6 +13,7 @@ from phi_qnn.runner.device.adb import Phone
 from phi_qnn.runner.device.deployment import LONG_PROGRAM, PROGRAM, Deployment
 from phi_qnn.runner.device.stock_runner import StockRunner
 from phi_qnn.runner.model import Model, Timing
+from phi_qnn.static_model.rope import table_offset
 from phi_qnn.static_model.tokenizer import Tokenizer
 
 
@@ -80,6 +81,6 @@ class DeviceModel(Model):
         return kept, timing
 
     def _prepared_program(self, ids: list[int]) -> str:
-        program = PROGRAM if len(ids) <= self._boundary else LONG_PROGRAM
+        program = LONG_PROGRAM if table_offset(self.architecture, self.shape, len(ids)) else PROGRAM
         self._deployment.prepare(program)
         return program
