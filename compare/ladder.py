@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +46,9 @@ def compare_bundle(
     max_kl_p99: float | None = None,
     min_top1: float | None = None,
     max_perplexity_ratio: float | None = None,
-    **device_options: Any,
+    serial: str | None = None,
+    host: str | None = None,
+    build_folder: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Score a bundle against its original on the file `text`, or on the held-out sample.
 
@@ -72,7 +73,8 @@ def compare_bundle(
     windows = _windows(bundle.manifest, read_token_ids(path, tokenizer, text_tokens))
     checkpoint = _open_original(bundle.manifest, model)
 
-    with open_bundle(bundle, on, **device_options) as backend, torch.inference_mode():
+    phone = {"serial": serial, "host": host, "build_folder": build_folder}
+    with open_bundle(bundle, on, **phone) as backend, torch.inference_mode():
         greedy = GreedyRun(backend, windows[0].tolist(), greedy_tokens)
         passes = Passes(bundle, checkpoint, windows, greedy.probe)
         ladder = _Ladder(on)

@@ -23,6 +23,11 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, a `~name` that is nobody's home stays as it is. pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_mapping(path: Path, limit: int = MAX_DATA_BYTES) -> dict[str, Any]:
     """The keys and values of a JSON or YAML file. Both parsers detect the text's encoding."""
     faults = (OSError, ValueError, TypeError, RecursionError, YAMLError)

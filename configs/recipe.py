@@ -2,12 +2,11 @@
 
 import os
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from phi_qnn.configs.files import DATA, Record, read_mapping
+from phi_qnn.configs.files import DATA, Record, read_mapping, user_path
 from phi_qnn.configs.shape import any_case
 from phi_qnn.configs.socs import Soc
 from phi_qnn.errors import PhiQnnError, explained
@@ -69,6 +68,11 @@ class Recipe(Record):
         matches = [form for pattern, form in self.overrides.items() if fnmatchcase(tensor, pattern)]
         return matches[-1] if matches else self.head if tensor == "head" else self.weights
 
+    def stems_from(self, other: "Recipe") -> bool:
+        """The same as `other`, but for the overrides that a size budget adds."""
+        kept = {key: form for key, form in self.overrides.items() if key in other.overrides}
+        return self.model_copy(update={"overrides": kept}) == other
+
     def check_tensors(self, shapes: dict[str, tuple[int, int]]) -> None:
         for pattern in self.overrides:
             if not any(fnmatchcase(tensor, pattern) for tensor in shapes):
@@ -108,7 +112,7 @@ def recipe_names() -> list[str]:
 def load_recipe(name_or_file: str | os.PathLike[str]) -> Recipe:
     name = os.fspath(name_or_file).strip().lower()
     built_in = name in recipe_names()
-    path = DATA / "recipes" / f"{name}.yaml" if built_in else Path(name_or_file).expanduser()
+    path = DATA / "recipes" / f"{name}.yaml" if built_in else user_path(name_or_file)
     if not path.exists():
         raise PhiQnnError(
             f"Unknown recipe {os.fspath(name_or_file)!r}. "

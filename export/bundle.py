@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from phi_qnn.configs.files import inside
+from phi_qnn.configs.files import inside, user_path
 from phi_qnn.errors import PhiQnnError
 from phi_qnn.export.manifest import MANIFEST, TOKENIZER, FileRecord, Manifest, program_names
 from phi_qnn.export.workspace import finish_commit
@@ -19,14 +19,14 @@ class Bundle:
 
     @staticmethod
     def exists(path: str | os.PathLike[str]) -> bool:
-        folder = Path(path).expanduser()
+        folder = user_path(path)
         finish_commit(folder)
         return (folder / MANIFEST).is_file()
 
     @classmethod
     def is_the_model(cls, path: str | os.PathLike[str]) -> bool:
         """For a path that may be a checkpoint. One that holds both stands for the checkpoint."""
-        return not Path(path, "config.json").expanduser().exists() and cls.exists(path)
+        return not (user_path(path) / "config.json").exists() and cls.exists(path)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
@@ -35,7 +35,7 @@ class Bundle:
                 f"{os.fspath(path)} is not a bundle: it has no {MANIFEST}. "
                 "Make one with `phi-qnn export MODEL -o FOLDER`."
             )
-        folder = Path(path).expanduser().absolute()
+        folder = user_path(path).absolute()
         bundle = cls(folder, Manifest.read(folder))
         for name, record in bundle.manifest.files.items():
             file = inside(folder, name)

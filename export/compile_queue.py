@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -11,6 +12,11 @@ import torch
 
 from phi_qnn.export.shard_job import ShardJob
 from phi_qnn.export.worker import Worker
+
+REMEDY = (
+    "Run the same command again to go on from the shards that are done; "
+    "--jobs 1 or a higher --num-sharding needs less memory."
+)
 
 
 class Task(NamedTuple):
@@ -20,8 +26,10 @@ class Task(NamedTuple):
 
 
 class CompileQueue(ExitStack):
+    """A worker that finishes a shard takes the next, in memory that it has already faulted in."""
+
     def __init__(
-        self, tasks: list[Task], jobs: int | None, start: Callable[[int], tuple[Worker, ShardJob]]
+        self, tasks: list[Task], jobs: int | None, job_of: Callable[[int], ShardJob], logs: Path
     ) -> None:
         super().__init__()
         cores, host = len(os.sched_getaffinity(0)), psutil.virtual_memory()
@@ -33,16 +41,17 @@ class CompileQueue(ExitStack):
         self._room = float("inf") if jobs else min(host.available, host.total / 2)
         # The largest first, so that no core idles through one at the end.
         self._waiting = sorted(tasks, key=lambda task: -task.memory)
-        self._running: dict[Future[None], Task] = {}
-        self._start = start
+        self._running: dict[Future[None], tuple[Task, Worker]] = {}
+        self._job_of, self._logs = job_of, logs
         self._threads = self.enter_context(ThreadPoolExecutor(self._jobs))
 
     def remaining_work(self) -> int:
-        return sum(task.work for task in [*self._waiting, *self._running.values()])
+        return sum(task.work for task in [*self._waiting, *self._running_tasks()])
 
     def start_early(self, whole_shards: int, reserved_memory: int) -> None:
         """Use idle cores for the first `whole_shards` shards, and return at once."""
-        self._collect(timeout=0)
+        for _, worker in self._collect(timeout=0):
+            worker.close()
         for task in [task for task in self._waiting if task.shard < whole_shards]:
             if self._fits(task, self._early_jobs, reserved_memory):
                 self._launch(task)
@@ -53,19 +62,33 @@ class CompileQueue(ExitStack):
             for task in list(self._waiting):
                 if not self._running or self._fits(task, self._jobs):
                     self._launch(task)
-            yield from self._collect(timeout=None)
+            for task, worker in self._collect(timeout=None):
+                if self._waiting and self._waiting[0].memory <= task.memory:
+                    self._launch(self._waiting[0], worker, task.memory)
+                else:
+                    worker.close()
+                yield task
+
+    def _running_tasks(self) -> list[Task]:
+        return [task for task, _ in self._running.values()]
 
     def _fits(self, task: Task, jobs: int, reserved_memory: int = 0) -> bool:
-        memory = reserved_memory + sum(other.memory for other in self._running.values())
+        memory = reserved_memory + sum(other.memory for other in self._running_tasks())
         return len(self._running) < jobs and memory + task.memory <= self._room
 
-    def _launch(self, task: Task) -> None:
+    def _launch(self, task: Task, worker: Worker | None = None, held_memory: int = 0) -> None:
         self._waiting.remove(task)
-        worker, job = self._start(task.shard)
-        self.callback(worker.close)  # on the way out, which frees the thread that waits for it
-        self._running[self._threads.submit(_compile, worker, job)] = task
+        job = self._job_of(task.shard)
+        work = f"Compiling shard {task.shard}", self._logs / f"shard-{task.shard}.log"
+        if worker:
+            worker.turn_to(*work)
+        else:
+            worker = Worker(*work, REMEDY)
+            self.callback(worker.close)  # on the way out, which frees the thread that waits for it
+        held = task._replace(memory=held_memory or task.memory)
+        self._running[self._threads.submit(_compile, worker, job)] = held, worker
 
-    def _collect(self, timeout: float | None) -> list[Task]:
+    def _collect(self, timeout: float | None) -> list[tuple[Task, Worker]]:
         done = wait(self._running, timeout, FIRST_COMPLETED).done
         for future in done:
             future.result()
@@ -73,5 +96,4 @@ class CompileQueue(ExitStack):
 
 
 def _compile(worker: Worker, job: ShardJob) -> None:
-    with worker:
-        worker.call("phi_qnn.export.shard_job:ShardJob.run", job).write_beside(job.blob)
+    worker.call("phi_qnn.export.shard_job:ShardJob.run", job).write_beside(job.blob)

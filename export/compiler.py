@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from phi_qnn.export import slots
-from phi_qnn.export.compile_queue import CompileQueue, Task
+from phi_qnn.export.compile_queue import REMEDY, CompileQueue, Task
 from phi_qnn.export.lowering import ShardSource
 from phi_qnn.export.manifest import ProgramRecord, code_digest, digest_of, program_names
 from phi_qnn.export.shard_job import CompiledShard, ShardJob, Target
@@ -25,10 +25,6 @@ from phi_qnn.static_model.rope import rope_tables, table_offset
 SHARDS = "shards"
 # The emulator has one address space of the NPU's, and failed to load 3.7 GB into it.
 _EMULATOR_BYTES = 2_400_000_000
-_REMEDY = (
-    "Run the same command again to go on from the shards that are done; "
-    "--jobs 1 or a higher --num-sharding needs less memory."
-)
 
 
 class Stage(NamedTuple):
@@ -59,7 +55,9 @@ class Compiler:
             share_buffers=on_phone,
         )
         inputs = [self.weights_key, self.planner.shape, self.shards, self.target, qnn_release()]
-        self.key = digest_of([*inputs, code_digest("export", "static_model", "quantize")])
+        self.key = digest_of(
+            [*inputs, code_digest("configs", "static_model", "quantize", "export")]
+        )
 
     def stages(self, folder: Path) -> list[Stage]:
         """One, unless the model is more than the emulator can load at a time."""
@@ -89,7 +87,8 @@ class Compiler:
             if not CompiledShard.is_done(self._blobs[index])
         ]
         with ExitStack() as self._open:
-            self._queue = self._open.enter_context(CompileQueue(tasks, jobs, self._start))
+            queue = CompileQueue(tasks, jobs, self._job, self.logs)
+            self._queue = self._open.enter_context(queue)
             yield self
 
     def part_written(self, part: str) -> None:
@@ -133,17 +132,16 @@ class Compiler:
 
     @cached_property
     def _assembler(self) -> Worker:
-        worker = Worker("Assembling the program", self.logs / "assemble.log", _REMEDY)
+        worker = Worker("Assembling the program", self.logs / "assemble.log", REMEDY)
         return self._open.enter_context(worker)
 
     @cached_property
     def _options(self) -> bytes:
         return self._assembler.call("phi_qnn.export.program:backend_options", self.target)
 
-    def _start(self, index: int) -> tuple[Worker, ShardJob]:
+    def _job(self, index: int) -> ShardJob:
         architecture, shape = self.planner.architecture, self.planner.shape
         tables = {name: table.numpy() for name, table in rope_tables(architecture, shape).items()}
         source = ShardSource(architecture, shape, self.weights, self.shards[index], tables)
         signature = bytes.fromhex(digest_of([self.key, index]))[:8]
-        job = ShardJob(source, self._options, signature, self._blobs[index])
-        return Worker(f"Compiling shard {index}", self.logs / f"shard-{index}.log", _REMEDY), job
+        return ShardJob(source, self._options, signature, self._blobs[index])

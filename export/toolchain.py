@@ -42,7 +42,9 @@ def library_folder() -> Path:
 def qnn_release() -> str:
     folder = library_folder()
     if root := os.environ.get("QNN_SDK_ROOT"):
-        return str(read_mapping(Path(root, "sdk.yaml")).get("version"))
+        path = Path(root, "sdk.yaml")
+        with explained(f"{path} names no release", "Restore the SDK.", KeyError):
+            return str(read_mapping(path)["version"])
     return runpy.run_path(str(folder / "build_and_package_info.py"))["qnn_version"]
 
 

@@ -5,10 +5,10 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from phi_qnn.configs.files import user_path
 from phi_qnn.configs.recipe import DEFAULT_RECIPE, Recipe, load_recipe
 from phi_qnn.configs.shape import Shape
 from phi_qnn.errors import BrokenModelError, PhiQnnError
@@ -28,7 +28,7 @@ from phi_qnn.progress import progress
 from phi_qnn.quantize import pipeline
 from phi_qnn.quantize.budget import spend_budget
 from phi_qnn.quantize.part import part_file
-from phi_qnn.quantize.texts import CALIBRATION_SAMPLE, HELD_OUT_SAMPLE, read_token_ids
+from phi_qnn.quantize.texts import CALIBRATION_SAMPLE, HELD_OUT_SAMPLE, read_token_ids, share_out
 from phi_qnn.static_model.architecture import Architecture
 from phi_qnn.static_model.checkpoint import Checkpoint
 from phi_qnn.static_model.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class WeightsSource(ABC):
     def file_names(self) -> list[str]: ...
 
     @abstractmethod
-    def stage(self, workspace: Workspace, written: Callable[[str], None]) -> WeightsRecord:
+    def stage(self, workspace: Workspace, written: Callable[[str], None] | None) -> WeightsRecord:
         """Put the weights and the tokenizer in the staging folder.
 
         `written` hears of each part that had to be quantized, or was in a stopped run.
@@ -69,16 +69,17 @@ class BundleWeights(WeightsSource):
         self.shape, self.record, self.key = manifest.shape, manifest.source, manifest.weights.key
         self.program = manifest.program
         recalibrate = any(setting is not None for setting in calibration)
-        if recalibrate or (ptq is not None and load_recipe(ptq) != self.recipe):
+        if recalibrate or (ptq is not None and not self.recipe.stems_from(load_recipe(ptq))):
             raise PhiQnnError(
-                f"{path} is already quantized, with the recipe {self.recipe.name}. To change "
-                f"the recipe or the calibration, export from its original, {self.record.name}."
+                f"{path} is already quantized, with the recipe {self.recipe.name} as it was "
+                "then. To change the recipe or the calibration, export from its original, "
+                f"{self.record.name}."
             )
 
     def file_names(self) -> list[str]:
         return [name for name in self.bundle.manifest.files if name not in PROGRAMS]
 
-    def stage(self, workspace: Workspace, written: Callable[[str], None]) -> WeightsRecord:
+    def stage(self, workspace: Workspace, written: Callable[[str], None] | None) -> WeightsRecord:
         for name in self.file_names():
             _copy(self.bundle.file(name), workspace.staging / name)
         return self.bundle.manifest.weights
@@ -95,7 +96,7 @@ class CheckpointWeights(WeightsSource):
     ) -> None:
         self.recipe = load_recipe(DEFAULT_RECIPE if ptq is None else ptq)
         files = calib if isinstance(calib, list | tuple) else [calib or CALIBRATION_SAMPLE]
-        self._calib = [Path(file).expanduser() for file in files]
+        self._calib = [user_path(file) for file in files]
         self.calibration_tokens = (
             pipeline.CALIBRATION_TOKENS if calib_tokens is None else calib_tokens
         )
@@ -120,7 +121,7 @@ class CheckpointWeights(WeightsSource):
         samples = [
             read_token_ids(path, self.tokenizer, self.calibration_tokens) for path in self._calib
         ]
-        self._calibration = list(chain(*samples))[: self.calibration_tokens]
+        self._calibration = share_out(samples, self.calibration_tokens)
         self._held_out = read_token_ids(HELD_OUT_SAMPLE, self.tokenizer, pipeline.HELD_OUT_TOKENS)
         pipeline.check_calibration_length(len(self._calibration))
         self._first = self.tokenizer.first_tokens()
@@ -133,7 +134,7 @@ class CheckpointWeights(WeightsSource):
                 [path.read_bytes() for path in self.tokenizer.files()],
                 [self.architecture, self.recipe],
                 [self._calibration, self._held_out],
-                code_digest("quantize", "static_model"),
+                code_digest("configs", "static_model", "quantize"),
             ]
         )
 
@@ -141,7 +142,7 @@ class CheckpointWeights(WeightsSource):
         tokenizer = [f"{TOKENIZER}/{path.name}" for path in self.tokenizer.files()]
         return [*map(part_file, self.architecture.parts), *tokenizer]
 
-    def stage(self, workspace: Workspace, written: Callable[[str], None]) -> WeightsRecord:
+    def stage(self, workspace: Workspace, written: Callable[[str], None] | None) -> WeightsRecord:
         with suppress(PhiQnnError):  # no bundle yet, or a damaged one
             previous = BundleWeights(workspace.output)
             if previous.key == self.key:
@@ -158,7 +159,8 @@ class CheckpointWeights(WeightsSource):
         )
         with progress("Quantizing", len(self.architecture.parts)) as advance:
             for part in _run_or_discard(quantizer, workspace):
-                written(part)
+                if written:
+                    written(part)
                 advance(1)
         score = quantizer.score()
         tokens = quantizer.calibration_tokens

@@ -61,6 +61,12 @@ class Worker:
             raise self._failure(logged[0].strip() if logged else repr(result))
         return result
 
+    def turn_to(self, purpose: str, log: Path) -> None:
+        """Take up other work, with a log of its own."""
+        self.call("phi_qnn.export.worker_main:log_to", log)
+        self._logged.close()
+        self.purpose, self.log, self._logged = purpose, log, log.open(errors="replace")
+
     def close(self) -> None:
         with self._process:
             self._process.kill()

@@ -10,6 +10,14 @@ import sys
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
+
+
+def log_to(log: Path) -> None:
+    log.unlink(missing_ok=True)
+    with log.open("wb") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
 
 
 def _die_with_parent() -> None:

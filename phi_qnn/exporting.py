@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+from phi_qnn.configs.files import user_path
 from phi_qnn.configs.shape import Lookahead
 from phi_qnn.configs.socs import DEFAULT_SOC, load_soc
 from phi_qnn.errors import PhiQnnError
@@ -44,6 +45,11 @@ def plan(
     **settings: Unpack[Settings],
 ) -> Plan:
     """Sizes, shards and limits, from the config alone."""
+    if settings.get("size_budget") is not None:
+        raise PhiQnnError(
+            "A plan cannot take a size budget, which is spent by looking at the weights. "
+            "Leave it out: the plan's size is the least that a budget can be."
+        )
     return _Job.of(model, soc, num_sharding, settings).plan()
 
 
@@ -100,7 +106,7 @@ class _Job:
         return make_plan(self.planner, self.num_sharding)
 
     def write(self, output: PathLike, compiled: bool, jobs: int | None = None) -> Bundle:
-        folder = Path(output).expanduser().absolute()
+        folder = user_path(output).absolute()
         planner, source = self.planner, self.source
         programs = program_names(planner.architecture, planner.shape) if compiled else ()
         self._check()
@@ -109,21 +115,23 @@ class _Job:
             planner.recipe = source.recipe
             self._check()  # again, since a size budget widens some tensors
             names = [*programs, *source.file_names()]
-            with open_workspace(folder, source.key, names) as workspace:
-                staging = workspace.staging
+            with open_workspace(folder, source.key, names) as workspace, ExitStack() as running:
+                staging, compiler = workspace.staging, None
                 if compiled:
                     shards = planner.deal(self.num_sharding)
                     compiler = Compiler(planner, shards, staging, source.key, workspace.logs)
-                    if unchanged := _whole_bundle(folder, compiler.key):
-                        workspace.discard()
-                        return unchanged
-                    with compiler.writing_to(staging, jobs):
-                        weights = source.stage(workspace, compiler.part_written)
-                        program = compiler.finish()
-                else:
-                    weights, program = source.stage(workspace, lambda part: None), None
-                with ThreadPoolExecutor() as threads:
-                    records = threads.map(FileRecord.of, (staging / name for name in names))
+                if unchanged := self._whole_bundle(folder, compiler):
+                    workspace.discard()
+                    return unchanged
+                if compiler:
+                    running.enter_context(compiler.writing_to(staging, jobs))
+                weights = source.stage(workspace, compiler.part_written if compiler else None)
+                # One thread, which fills the time that the compile workers leave idle.
+                hasher = ThreadPoolExecutor(1)
+                running.callback(hasher.shutdown, cancel_futures=True)
+                records = hasher.map(FileRecord.of, (staging / n for n in source.file_names()))
+                program = compiler.finish() if compiler else None
+                files = {name: FileRecord.of(staging / name) for name in programs}
                 manifest = Manifest(
                     source=source.record,
                     architecture=planner.architecture,
@@ -131,7 +139,7 @@ class _Job:
                     recipe=planner.recipe,
                     weights=weights,
                     program=program,
-                    files=dict(zip(names, records)),
+                    files=files | dict(zip(source.file_names(), records)),
                 )
                 workspace.commit(manifest)
         return Bundle(folder, manifest)
@@ -140,16 +148,17 @@ class _Job:
         if broken := self.plan().broken_limits:
             raise PhiQnnError(" ".join(broken))
 
-
-def _whole_bundle(folder: Path, program_key: str) -> Bundle | None:
-    """The bundle in this folder, if it is the very one that would be written."""
-    with suppress(PhiQnnError):
-        bundle = Bundle.open(folder)
-        if bundle.manifest.program and bundle.manifest.program.key == program_key:
-            for name in bundle.manifest.files:
-                bundle.file(name)
-            return bundle
-    return None
+    def _whole_bundle(self, folder: Path, compiler: Compiler | None) -> Bundle | None:
+        """The bundle in this folder, if it already holds all that would be written."""
+        with suppress(PhiQnnError):
+            bundle = Bundle.open(folder)
+            manifest, program = bundle.manifest, bundle.manifest.program
+            same = (manifest.weights.key, manifest.shape) == (self.source.key, self.planner.shape)
+            if same and (not compiler or (program and program.key == compiler.key)):
+                for name in manifest.files:
+                    bundle.file(name)
+                return bundle
+        return None
 
 
 @contextmanager

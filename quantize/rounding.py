@@ -43,7 +43,7 @@ def plan_feedback(inputs: Tensor, block: int | None) -> Feedback:
     blocks = power.sum(1).argsort(descending=True, stable=True)
     within = power[blocks].argsort(dim=1, descending=True, stable=True)
     order = (blocks[:, None] * power.shape[1] + within).flatten()
-    columns = inputs.T[order.flip(0)].contiguous()
+    columns = inputs.T.contiguous().index_select(0, order.flip(0))
     factor = _flipped_cholesky(columns, float(_DAMPING * power.mean() + 1e-12))
     pivots = factor.diagonal().clone()
     return Feedback(order, factor.div_(pivots), pivots.square(), loudness)
@@ -145,7 +145,7 @@ def _gptq(
 ) -> None:
     order, carry, importance, _ = feedback
     # A column's row of `errors` holds its weights, and then what rounding left over.
-    errors = steps.T[order].contiguous()
+    errors = steps.T.contiguous().index_select(0, order)
     rounded = torch.empty_like(errors)
     width = form.block or _STRIP
     multiplier = steps.new_ones(len(steps))

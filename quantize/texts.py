@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, StringConstraints
 
+from phi_qnn.configs.files import user_path
 from phi_qnn.errors import PhiQnnError, explained
 from phi_qnn.static_model.tokenizer import Message, Tokenizer
 
@@ -80,7 +81,7 @@ def read_prompt(path: Path) -> str:
 
 
 def _read_text(path: Path) -> str:
-    with path.expanduser().open("rb") as file:
+    with user_path(path).open("rb") as file:
         content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
         raise PhiQnnError(
@@ -137,3 +138,11 @@ def _cut(messages: list[Message], characters: int) -> list[Message]:
         kept.append(message | {"content": message["content"][:characters]})
         characters -= len(message["content"])
     return kept
+
+
+def share_out(samples: list[list[int]], tokens: int) -> list[int]:
+    """Up to `tokens` ids, equally many from each sample. The others make up for a short one."""
+    taken: list[int] = []
+    for done, sample in enumerate(sorted(samples, key=len)):
+        taken += sample[: (tokens - len(taken)) // (len(samples) - done)]
+    return taken

@@ -64,7 +64,10 @@ class HostModel(Model):
         start = time.perf_counter()
         [last_chunk] = deque(session.prefill(ids), maxlen=1)
         token = sample(last_chunk[-1], temperature)
-        timing.prefill_seconds += time.perf_counter() - start
+        if timing.prefill_seconds:  # reading it all again past LongRoPE's boundary
+            timing.decode_seconds += time.perf_counter() - start
+        else:
+            timing.prefill_seconds = time.perf_counter() - start
         settings = self.shape.lookahead
         lookahead = LookaheadDecoder(settings, [*ids, token]) if settings else None
         yield token

@@ -9,7 +9,7 @@ from typing import Literal, Self, cast
 import torch
 
 from phi_qnn.configs.shape import Shape
-from phi_qnn.errors import PhiQnnError
+from phi_qnn.errors import PhiQnnError, explained
 from phi_qnn.static_model.architecture import Architecture
 from phi_qnn.static_model.tokenizer import Message, Tokenizer
 
@@ -113,17 +113,26 @@ class Model(ABC):
             return self.tokenizer.encode_chat([*system, *cast(Sequence[Message], prompt)])
         if system_prompt:
             raise PhiQnnError("A system prompt cannot be added to token ids. Pass text instead.")
-        return torch.as_tensor(prompt).flatten().tolist()
+        return _as_ids(prompt)
 
     def _checked(self, token_ids: Sequence[int] | torch.Tensor, limit: int) -> list[int]:
-        ids = torch.as_tensor(token_ids).flatten().tolist()
+        ids = _as_ids(token_ids)
         if not ids:
             raise PhiQnnError("The prompt is empty. Give at least one token.")
         if len(ids) > limit:
             raise PhiQnnError(
                 f"The prompt is too long: it has {len(ids)} tokens, and a context of "
-                f"{self.shape.max_seq_len} takes at most {limit}. Shorten it, or export with a "
-                "larger --max-seq-len."
+                f"{self.shape.max_seq_len} takes at most {limit}. Shorten it, or use a bundle "
+                "exported with a larger --max-seq-len."
             )
         self.architecture.check_token_ids(ids)
         return ids
+
+
+def _as_ids(token_ids: object) -> list[int]:
+    remedy = "Give one text, conversation or sequence of token ids at a time."
+    with explained("Cannot read the prompt", remedy, TypeError, ValueError, RuntimeError):
+        ids = torch.atleast_1d(torch.as_tensor(token_ids))
+        if ids.numel() != ids.shape[-1]:
+            raise ValueError(f"it is a batch, of shape {list(ids.shape)}")
+    return ids.flatten().tolist()

@@ -3,7 +3,7 @@
 import os
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -57,8 +57,8 @@ class Checkpoint:
         """A float32 copy of the tensor that transformers knows by this name."""
         name = self._stored_name(name, self._entries)
         # Mapping the file anew for each tensor keeps its pages from piling up in this process.
-        with _mapped(self._entries[name].file) as tensors:
-            tensor = tensors[name].to(torch.float32, copy=True).contiguous()
+        with _mapped(self._entries[name].file) as (_, get):
+            tensor = get(name).to(torch.float32, copy=True).contiguous()
         if not tensor.sum().isfinite():
             raise BrokenModelError(f"Tensor {name} holds NaN or infinite values. {_RESTORE}")
         return tensor
@@ -90,8 +90,8 @@ class Checkpoint:
     def _entries(self) -> dict[str, _Entry]:
         entries = {}
         for file in self._find_files():
-            with _mapped(file) as tensors:
-                for name, tensor in tensors.items():
+            with _mapped(file) as (names, get):
+                for name, tensor in zip(names, map(get, names)):
                     entries[name] = _Entry(file, tuple(tensor.shape), tensor.dtype)
         self._check(entries)
         return entries
@@ -147,14 +147,15 @@ class Checkpoint:
 
 
 @contextmanager
-def _mapped(file: Path) -> Iterator[Weights]:
-    """A file's tensors, backed by its pages. No code in a pickle runs."""
+def _mapped(file: Path) -> Iterator[tuple[list[str], Callable[[str], torch.Tensor]]]:
+    """A file's names, and a getter of tensors backed by its pages. No code in a pickle runs."""
     with explained(f"Cannot read the weights in {file}", _RESTORE, Exception):
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as opened:
-                yield {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+                yield opened.keys(), opened.get_tensor
         else:
-            yield _unpickled(file)
+            tensors = _unpickled(file)
+            yield list(tensors), tensors.__getitem__
 
 
 def _unpickled(file: Path) -> Weights:

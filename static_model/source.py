@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
-from phi_qnn.configs.files import DATA, inside, read_mapping
+from phi_qnn.configs.files import DATA, inside, read_mapping, user_path
 from phi_qnn.errors import PhiQnnError, explained
 
 TOKENIZER_FILES = (
@@ -41,12 +41,12 @@ class Source:
     def find(cls, model: str | os.PathLike[str], revision: str | None = None) -> "Source":
         """Downloads the configs and the tokenizer, but no weights."""
         name = os.fspath(model)
-        path = Path(name).expanduser()
+        path = user_path(name)
         presets = read_mapping(DATA / "presets.yaml")
         preset = presets.get(name.strip().lower().replace("-", "_").replace(".", "_"))
         if path.suffix.lower() == ".gguf":
             raise _no_config(name, [name.lower()])
-        # A folder that is named like a preset is often that preset's bundle.
+        # A folder that is named like a preset, and has no config, is no checkpoint.
         if path.is_dir() and not (preset and not (path / "config.json").exists()):
             return cls(str(path.resolve()), path.resolve())
         if path.is_file():

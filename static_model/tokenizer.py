@@ -89,7 +89,9 @@ class Tokenizer:
 
         A model without a template gets the contents, one to a line.
         """
-        _check_length(sum(len(message["content"]) for message in messages))
+        remedy = 'Give each as {"role": ..., "content": TEXT}.'
+        with explained("A message has no content", remedy, KeyError, TypeError):
+            _check_length(sum(len(message["content"]) for message in messages))
         if not self.pretrained.chat_template:
             return self.encode("\n".join(message["content"] for message in messages))
         remedy = "Change the messages, or correct the model's template."

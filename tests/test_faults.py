@@ -25,7 +25,7 @@ STAGES = {
 }
 OUTCOMES = {
     faults.kill: (-signal.SIGKILL, ""),
-    faults.ctrl_c: (130, "nothing lost"),
+    faults.ctrl_c: (130, "goes on where it was"),
     faults.fill_disk: (1, "free disk space"),
     faults.kill_workers: (1, "lack of memory"),
     faults.crash_workers: (1, "it crashed"),

@@ -8,7 +8,6 @@ import typer
 
 import phi_qnn
 from phi_qnn.cli import options
-from phi_qnn.cli.phone import BuildFolder, Host, Serial
 from phi_qnn.errors import explained
 
 # Errors end with 1 and misused options with 2, so that CI can tell the three apart.
@@ -44,9 +43,9 @@ def compare(
     max_perplexity_ratio: Annotated[
         float | None, _threshold("The highest perplexity over the original's, such as 1.02.")
     ] = None,
-    device: Serial = None,
-    host: Host = None,
-    build_folder: BuildFolder = None,
+    device: options.Serial = None,
+    host: options.Host = None,
+    build_folder: options.BuildFolder = None,
 ) -> None:
     """Show how far a bundle is from its original, and where the error comes from."""
     from phi_qnn.compare.tables import print_report
@@ -73,9 +72,10 @@ def compare(
         print_report(report)
     if html:
         from phi_qnn.compare.page import render_page
+        from phi_qnn.configs.files import user_path
 
         with explained(f"Cannot write {html}", "Give --html another path.", OSError):
-            html = html.expanduser()
+            html = user_path(html)
             html.parent.mkdir(parents=True, exist_ok=True)
             html.write_text(render_page(report), encoding="utf-8")
     if report.failures:

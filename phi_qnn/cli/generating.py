@@ -10,7 +10,6 @@ import typer
 
 import phi_qnn
 from phi_qnn.cli import options
-from phi_qnn.cli.phone import BuildFolder, Host, Serial
 from phi_qnn.errors import PhiQnnError
 
 if TYPE_CHECKING:
@@ -33,9 +32,9 @@ def run(
     temperature: Temperature = 0.0,
     system_prompt: SystemPrompt = None,
     as_json: options.Json = False,
-    device: Serial = None,
-    host: Host = None,
-    build_folder: BuildFolder = None,
+    device: options.Serial = None,
+    host: options.Host = None,
+    build_folder: options.BuildFolder = None,
 ) -> None:
     """Generate text from a bundle."""
     if (prompt is None) == (prompt_file is None):
@@ -65,9 +64,9 @@ def chat(
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = 0.0,
     system_prompt: SystemPrompt = None,
-    device: Serial = None,
-    host: Host = None,
-    build_folder: BuildFolder = None,
+    device: options.Serial = None,
+    host: options.Host = None,
+    build_folder: options.BuildFolder = None,
 ) -> None:
     """Hold a conversation: a line is a turn, /reset starts again, and Ctrl-D ends it."""
     with phi_qnn.load(bundle, on, serial=device, host=host, build_folder=build_folder) as model:

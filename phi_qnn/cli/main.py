@@ -9,7 +9,7 @@ from pathlib import Path
 
 import typer
 
-from phi_qnn.cli import comparing, exporting, generating, phone
+from phi_qnn.cli import comparing, deploying, exporting, generating, phone
 from phi_qnn.errors import PhiQnnError
 
 app = typer.Typer(
@@ -30,7 +30,7 @@ for command in (
     phone.doctor,
 ):
     app.command()(command)
-app.command(cls=phone.DeployCommand)(phone.deploy)
+app.command(cls=deploying.DeployCommand)(deploying.deploy)
 
 
 def main() -> None:
@@ -48,7 +48,10 @@ def main() -> None:
         sys.exit(f"Error: {error}. Check that path, its permissions and the free disk space.")
     except SystemExit as stop:
         if stop.code == 128 + signal.SIGINT:
-            typer.echo("Stopped, with nothing lost. Run the same command again to go on.", err=True)
+            typer.echo(
+                "Stopped. An export goes on where it was if you run the same command again.",
+                err=True,
+            )
         raise
 
 

@@ -47,6 +47,18 @@ Jobs = Annotated[
 ]
 
 
+def flag(name: str, *others: str, help: str) -> Any:
+    """An option in ExecuTorch's spelling and in ours."""
+    return typer.Option(*dict.fromkeys([name, name.replace("_", "-"), *others]), help=help)
+
+
+Serial = Annotated[str | None, flag("--device", "-s", help="The phone's serial in `adb devices`.")]
+Host = Annotated[str | None, flag("--host", "-H", help="The machine whose adb server has it.")]
+BuildFolder = Annotated[
+    Path | None, flag("--build_folder", "-b", help="ExecuTorch's Android build, with the runner.")
+]
+
+
 def export_settings(given: dict[str, Any]) -> dict[str, Any]:
     """A command's parsed options, as the Python API's keywords."""
     from pydantic import ByteSize, TypeAdapter

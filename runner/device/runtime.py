@@ -8,6 +8,7 @@ from shlex import quote
 
 from packaging.version import Version
 
+from phi_qnn.configs.files import user_path
 from phi_qnn.configs.socs import Soc
 from phi_qnn.errors import PhiQnnError
 from phi_qnn.runner.device.checks import Finding
@@ -41,7 +42,7 @@ class Runtime:
         self.files: dict[str, HostFile] = {}
         if not push:
             return
-        build_folder = build_folder and build_folder.expanduser()
+        build_folder = build_folder and user_path(build_folder)
         if build_folder and not build_folder.is_dir():
             raise PhiQnnError(
                 f"The build folder {build_folder} does not exist. Give ExecuTorch's Android build "
