@@ -44,12 +44,7 @@ def plan(
     num_sharding: int | None = None,
     **settings: Unpack[Settings],
 ) -> Plan:
-    """Sizes, shards and limits, from the config alone."""
-    if settings.get("size_budget") is not None:
-        raise PhiQnnError(
-            "A plan cannot take a size budget, which is spent by looking at the weights. "
-            "Leave it out: the plan's size is the least that a budget can be."
-        )
+    """Sizes, shards and limits, from the config alone, so before any size budget is spent."""
     return _Job.of(model, soc, num_sharding, settings).plan()
 
 

@@ -1,4 +1,4 @@
-"""The simulator's first run of a part, which rounds each matrix and fixes each encoding.
+"""A part's first run, which rounds each matrix and fixes each encoding.
 
 All calibration tokens arrive in one batch, so a site is settled when it is first reached, and
 every later matrix is rounded against inputs that already carry the error made before it.

@@ -132,3 +132,9 @@ def test_chat_remembers_turns_until_a_reset_and_survives_a_full_context(cli, bun
     assert outcome.stdout == f"{first}\n{second}\n{alone}\n"
     assert "context is full" in outcome.stderr
     assert not outcome.error
+
+
+def test_a_tilde_that_names_no_home_is_part_of_the_folders_name(cli, bundle):
+    assert not cli("quantize", bundle, "-o", "~bundle").error
+    assert not cli("run", "~bundle", "--prompt", "Hi", "--max-new-tokens", 1).error
+    assert Path("~bundle/manifest.json").is_file()

@@ -206,3 +206,8 @@ def test_model_text_stays_text_in_the_page_and_the_terminal(report, capsys):
     print_report(odd_report)
     printed = capsys.readouterr().out
     assert "[/b]" in printed and "\x1b" not in printed
+
+
+def test_a_misspelled_threshold_is_refused(bundle):
+    with pytest.raises(TypeError, match="min_top_1"):
+        phi_qnn.compare_bundle(bundle, min_top_1=0.99)

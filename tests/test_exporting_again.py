@@ -57,3 +57,35 @@ def test_compare_scores_a_window_of_several_chunks(tmp_path):
     assert report.tokens > 1024
     assert static_float.kl < 1e-6
     assert torch.tensor(report.kl_by_position).max() < 0.02
+
+
+def test_quantizing_into_the_same_bundle_keeps_its_program(bundle, checkpoint, tmp_path):
+    before = phi_qnn.export_model(bundle, tmp_path).manifest
+    after = phi_qnn.quantize_model(checkpoint, tmp_path, prefill_ar_len=8, max_seq_len=64)
+    assert after.manifest == before
+    assert after.programs() == [tmp_path / "model.pte"]
+
+
+def test_one_worker_compiles_what_a_worker_for_each_shard_does(bundle, tmp_path, monkeypatch):
+    logits = []
+    for cores in ({0}, {0, 1}):
+        monkeypatch.setattr("os.sched_getaffinity", lambda pid, cores=cores: cores)
+        folder = phi_qnn.export_model(bundle, tmp_path / str(len(cores))).folder
+        with phi_qnn.load(folder, "emulator") as model:
+            logits.append(model.decoded_logits(tiny.token_ids(9), 8))
+        for shard in (0, 1):
+            log = folder / f".phi-qnn/logs/shard-{shard}.log"
+            assert log.read_text().count("Seconds in the compiler") == 1
+    assert torch.equal(*logits)
+
+
+def test_every_calibration_file_gets_a_share(checkpoint, tmp_path):
+    def weights(*texts):
+        files = [tmp_path / f"{index}.txt" for index in range(len(texts))]
+        for file, text in zip(files, texts):
+            file.write_text(text)
+        bundle = phi_qnn.quantize_model(checkpoint, tmp_path / "out", calib=files, calib_tokens=64)
+        return bundle.file("weights/layers.0.safetensors").read_bytes()
+
+    assert weights("a" * 100, "7" * 100) == weights("a" * 32 + "7" * 32)
+    assert weights("a" * 100, "7" * 10) == weights("7" * 10 + "a" * 54)

@@ -134,3 +134,17 @@ def test_lookahead_gives_the_greedy_tokens_in_fewer_passes(tmp_path, values, siz
     result = model.generate(prompt, 100)
     assert result.token_ids == tiny.reference_greedy(reference, prompt, 100)
     assert result.passes < 90
+
+
+@pytest.mark.parametrize(
+    ("prompt", "words"),
+    [
+        (torch.ones(2, 4, dtype=torch.long), "batch"),
+        (["one", "two"], "at a time"),
+        ([{"role": "user"}], "no content"),
+    ],
+    ids=["ids", "texts", "message"],
+)
+def test_a_prompt_of_the_wrong_form_is_refused(model, prompt, words):
+    with pytest.raises(PhiQnnError, match=words):
+        model.generate(prompt, 1)

@@ -150,6 +150,7 @@ def test_a_size_budget_buys_accuracy_and_is_kept(tmp_path):
     assert {bits for name, bits in bit_widths(spent).items() if "layers" in name} == {4, 8}
     assert spent.manifest.weights.held_out.kl < 0.6 * plain.manifest.weights.held_out.kl
     assert (spent.folder / "model.pte").stat().st_size <= budget
+    assert phi_qnn.plan(spent.folder, **settings).file_bytes > budget - 600_000
 
 
 def test_a_broken_model_fails_the_export_and_leaves_the_last_bundle(checkpoint, tmp_path):
