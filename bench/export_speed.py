@@ -8,6 +8,7 @@ layers with a small vocabulary, since the whole model would need more memory tha
 """
 
 import json
+import os
 import re
 import shutil
 import statistics
@@ -54,7 +55,9 @@ def export_peer(model: str, folder: Path, calib: Path) -> Figures:
     subprocess.run([*PEER, "convert", model, folder], check=True)
     with (folder / "log.txt").open("w") as log:
         command = [*PEER, "export", str(folder), str(calib)]
-        figures = measure(command, env=worker_environment(), stdout=log, stderr=log)
+        # Only the way to Qualcomm's libraries: our allocator settings would raise its memory.
+        paths = {name: worker_environment()[name] for name in ("LD_LIBRARY_PATH", "QNN_SDK_ROOT")}
+        figures = measure(command, env=os.environ | paths, stdout=log, stderr=log)
     return figures | {"pte_bytes": next(folder.glob("*.pte")).stat().st_size}
 
 

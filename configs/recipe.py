@@ -1,6 +1,7 @@
 """Quantization recipes: strict data, checked against the model and the chip before any work."""
 
 import os
+import re
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal, Self
 
@@ -14,6 +15,7 @@ from phi_qnn.errors import PhiQnnError, explained
 DEFAULT_RECIPE = "16a8w"
 _MAX_RECIPE_BYTES = 2**17
 
+_BLOCK_MATRIX = re.compile(r"layers\.\d+\.\w+")
 _CHANNEL_TILE = 32
 _NARROW_ROW = 1280
 
@@ -45,6 +47,9 @@ class WeightFormat(Record):
         return rows * columns * self.bits // 8 + multipliers
 
 
+WIDE = WeightFormat(bits=8)
+
+
 class Recipe(Record):
     name: str = "custom"
     weights: WeightFormat
@@ -68,9 +73,17 @@ class Recipe(Record):
         matches = [form for pattern, form in self.overrides.items() if fnmatchcase(tensor, pattern)]
         return matches[-1] if matches else self.head if tensor == "head" else self.weights
 
+    def may_widen(self, tensor: str) -> bool:
+        """A size budget leaves alone the matrices that the recipe names itself."""
+        return self.format_of(tensor) is self.weights and self.weights.bits == 4
+
     def stems_from(self, other: "Recipe") -> bool:
         """The same as `other`, but for the overrides that a size budget adds."""
-        kept = {key: form for key, form in self.overrides.items() if key in other.overrides}
+        kept = {
+            key: form
+            for key, form in self.overrides.items()
+            if not (_BLOCK_MATRIX.fullmatch(key) and form == WIDE and other.may_widen(key))
+        }
         return self.model_copy(update={"overrides": kept}) == other
 
     def check_tensors(self, shapes: dict[str, tuple[int, int]]) -> None:

@@ -63,11 +63,18 @@ class CompileQueue(ExitStack):
                 if not self._running or self._fits(task, self._jobs):
                     self._launch(task)
             for task, worker in self._collect(timeout=None):
-                if self._waiting and self._waiting[0].memory <= task.memory:
+                if self._suits_next(task.memory):
                     self._launch(self._waiting[0], worker, task.memory)
                 else:
                     worker.close()
                 yield task
+
+    def _suits_next(self, held_memory: int) -> bool:
+        """Not where the memory that a worker holds would serve two new ones."""
+        if not self._waiting or self._waiting[0].memory > held_memory:
+            return False
+        idle_jobs = self._jobs - len(self._running)
+        return min(idle_jobs, len(self._waiting), held_memory // self._waiting[0].memory) < 2
 
     def _running_tasks(self) -> list[Task]:
         return [task for task, _ in self._running.values()]

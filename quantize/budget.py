@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from phi_qnn.configs.recipe import Recipe, WeightFormat
+from phi_qnn.configs.recipe import WIDE, Recipe
 from phi_qnn.progress import progress
 from phi_qnn.quantize.pipeline import calibration_shape
 from phi_qnn.quantize.rounding import round_matrix
@@ -13,7 +13,6 @@ from phi_qnn.static_model.checkpoint import Checkpoint
 from phi_qnn.static_model.float_ops import FloatOps
 from phi_qnn.static_model.windows import cut_windows, run_part, window_attention
 
-_WIDE = WeightFormat(bits=8)
 _TOKENS, _WINDOW = 512, 64
 
 
@@ -24,26 +23,24 @@ def spend_budget(checkpoint: Checkpoint, recipe: Recipe, ids: list[int], spare: 
     shapes = checkpoint.architecture.projections()
     errors = _rounding_errors(checkpoint, recipe, ids)
     costs = {
-        name: _WIDE.bytes_for(*shapes[name]) - recipe.format_of(name).bytes_for(*shapes[name])
+        name: WIDE.bytes_for(*shapes[name]) - recipe.format_of(name).bytes_for(*shapes[name])
         for name in errors
     }
     overrides = dict(recipe.overrides)
     for name in sorted(errors, key=lambda name: -errors[name] / costs[name]):
         if costs[name] <= spare:
             spare -= costs[name]
-            overrides[name] = _WIDE
+            overrides[name] = WIDE
     return recipe.model_copy(update={"overrides": overrides})
 
 
 @torch.inference_mode()
 def _rounding_errors(checkpoint: Checkpoint, recipe: Recipe, ids: list[int]) -> dict[str, float]:
-    """What rounding each 4-bit matrix alone does to its block's output, relative to that output.
-
-    Matrices that the recipe names itself are left as it says.
-    """
+    """What rounding each matrix alone does to its block's output, relative to that output."""
     architecture = checkpoint.architecture
     shape = calibration_shape(architecture)
-    tokens = cut_windows(ids[:_TOKENS], min(_WINDOW, shape.max_seq_len))
+    tokens = cut_windows(ids, min(_WINDOW, shape.max_seq_len))
+    tokens = tokens[:: -(-tokens.numel() // _TOKENS)]  # from all of the calibration files
     attention = window_attention(architecture, shape, tokens.shape[1])
     basis = ResidualBasis(architecture, recipe)
     x = basis.apply(FloatOps(checkpoint.weights(EMBEDDING)).embed(tokens))
@@ -55,8 +52,8 @@ def _rounding_errors(checkpoint: Checkpoint, recipe: Recipe, ids: list[int]) -> 
             exact = transform_block_(weights, architecture, recipe, x, attention)
             for name in architecture.matrices(part):
                 tensor = architecture.tensor_name(part, name)
-                if (form := recipe.format_of(tensor)) is recipe.weights and form.bits == 4:
-                    codes, scale, _ = round_matrix(weights[f"{name}.weight"], form)
+                if recipe.may_widen(tensor):
+                    codes, scale, _ = round_matrix(weights[f"{name}.weight"], recipe.weights)
                     ops = FloatOps(weights | {f"{name}.weight": codes * scale[:, None]})
                     rounded = run_part(ops, architecture, part, x, attention)
                     errors[tensor] = _relative_error(exact, rounded)

@@ -100,14 +100,17 @@ class Calibrator(SimulatedOps):
             self.weights[f"{name}.bias"] = (bias / unit + 0.5).round_() * unit
         if self.name == HEAD:
             x = inputs[None, None, :: len(inputs) // _HEAD_TOKENS | 1]
-        return self._estimate(x, names)
+        return self._estimate(source, x, names)
 
-    def _estimate(self, x: Tensor, names: Sequence[str]) -> list[Tensor]:
+    def _estimate(self, source: str, x: Tensor, names: Sequence[str]) -> list[Tensor]:
         """Ranges, means and correlations do not need the simulator's exact products."""
         weights = self.weights
         sums = integer_matmul.estimate(x.flatten(0, 2), [weights[f"{n}.codes"] for n in names])
+        # These sums are not rounded down, so they do without the half unit in the bias.
+        half_unit = self.encodings[source].scale * SUM_UNIT / 2
         for name, y in zip(names, sums):
-            torch.addcmul(weights[f"{name}.bias"], y, weights[f"{name}.scale"], out=y)
+            scale = weights[f"{name}.scale"]
+            torch.addcmul(weights[f"{name}.bias"] - half_unit * scale, y, scale, out=y)
         return [y.view(*x.shape[:-1], -1) for y in sums]
 
     def _store(self, name: str, form: WeightFormat, rounded: Rounded) -> None:

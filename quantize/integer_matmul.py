@@ -36,9 +36,10 @@ def multiply(split: Tensor, codes: Tensor, out: Tensor) -> None:
 
 
 def estimate(tokens: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Float tokens times each transposed matrix of codes, to about 1%, in half the exact time.
+    """Float tokens times each transposed matrix of codes, in half the time of `multiply`.
 
-    Each token is rounded to 8 bits, on a scale of its own.
+    Each token is rounded to 8 bits, on a scale of its own. That is an error of about 1%, and more
+    for a token with a few loud channels.
     """
     results = [tokens.new_empty(len(tokens), len(codes)) for codes in matrices]
     for start in range(0, len(tokens), 2 * TILE_TOKENS):

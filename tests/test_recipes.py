@@ -182,3 +182,11 @@ def test_a_model_too_large_for_the_emulator_runs_in_stages(bundle, tmp_path, mon
     with phi_qnn.load(copy, "emulator") as model:
         assert model.decoded_logits(IDS[:9], 8).equal(whole)
     assert len(list(copy.glob(".phi-qnn/emulator/*/*.pte"))) == 2
+
+
+def test_a_bundle_refuses_its_recipe_once_an_override_is_gone(checkpoint, tmp_path):
+    plain = "weights: {bits: 4}\n"
+    recipe = recipe_file(tmp_path, plain + "overrides: {layers.*.down: {bits: 8}}")
+    bundle = phi_qnn.quantize_model(checkpoint, tmp_path / "bundle", ptq=recipe, **SETTINGS).folder
+    with pytest.raises(PhiQnnError, match="already quantized"):
+        phi_qnn.plan(bundle, ptq=recipe_file(tmp_path, plain))
