@@ -126,6 +126,6 @@ class Calibrator(SimulatedOps):
 def _mean_error(weight: Tensor, rounded: Rounded, typical: Tensor) -> Tensor:
     """What the rounded matrix lacks of the exact one's output for the mean input [1, columns]."""
     step = Encoding.symmetric(float(typical.abs().max())).scale
-    steps, sums = (typical / step).round_(), typical.new_empty(1, len(weight))
-    integer_matmul.multiply(integer_matmul.split_bytes(steps), rounded.codes, sums)
+    steps = (typical / step).round_()
+    [sums] = integer_matmul.multiply(steps, [rounded.codes])
     return (linear(steps, weight) - (sums + 0.5) * SUM_UNIT * rounded.scale)[0] * step

@@ -1,19 +1,71 @@
-"""Activations times 8-bit weights, without turning the weights into floats."""
+"""Activations times 8-bit weights, without keeping the weights as floats."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from phi_qnn.quantize.encoding import SUM_UNIT
 from phi_qnn.static_model.float_ops import linear
 
-# Tokens multiplied at a time, which keeps the integer sums small.
-TILE_TOKENS = 256
-_TILE_ROWS = 2048
+# Rows of bytes multiplied at a time, which keeps the integer sums small.
+_TILE_ROWS = 512
+# Weights turned into floats at a time, which keeps them in the processor's cache.
+_TILE_WEIGHTS = 2**20
 
 
-def split_bytes(steps: Tensor) -> Tensor:
-    """Whole numbers [tokens, columns] of 16 bits, as rows of int8: high bytes, low bytes, ones.
+def multiply(steps: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Whole numbers [tokens, columns] of 16 bits times each transposed matrix of codes.
+
+    As on the NPU, a product loses its low byte: it is in whole SUM_UNITs, rounded down.
+    """
+    if not _has_integer_kernel(steps):
+        units = steps / SUM_UNIT
+        return [_float_sums(units, codes).floor_() for codes in matrices]
+    results = [steps.new_empty(len(steps), len(codes)) for codes in matrices]
+    for start in range(0, len(steps), _TILE_ROWS // 2):
+        tile = slice(start, start + _TILE_ROWS // 2)
+        rows = _split_bytes(steps[tile])
+        tokens = len(rows) // 2
+        for codes, result in zip(matrices, results):
+            sums = torch._int_mm(rows, codes.T)
+            low = sums[tokens:-1].add_(sums[-1], alpha=128)
+            torch.add(low.bitwise_right_shift_(8), sums[:tokens], out=result[tile])
+    return results
+
+
+def estimate(tokens: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Float tokens times each transposed matrix of codes, with half of `multiply`'s integer work.
+
+    Each token is rounded to 8 bits, on a scale of its own. That is an error of about 1%, and more
+    for a token with a few loud channels.
+    """
+    step = row_peaks(tokens)[:, None].clamp_min_(1e-30) / 127
+    if not _has_integer_kernel(tokens):
+        # Rounded all the same, so that calibration does not depend on the processor.
+        rounded = (tokens / step).round_()
+        return [_float_sums(rounded, codes).mul_(step) for codes in matrices]
+    results = [tokens.new_empty(len(tokens), len(codes)) for codes in matrices]
+    for start in range(0, len(tokens), _TILE_ROWS):
+        tile = slice(start, start + _TILE_ROWS)
+        rows = (tokens[tile] / step[tile]).round_().to(torch.int8)
+        for codes, result in zip(matrices, results):
+            result[tile].copy_(torch._int_mm(rows, codes.T)).mul_(step[tile])
+    return results
+
+
+def row_peaks(x: Tensor) -> Tensor:
+    """`x.abs().amax(-1)` without the copy."""
+    return torch.maximum(x.amax(-1), -x.amin(-1))
+
+
+def _has_integer_kernel(x: Tensor) -> bool:
+    """Without VNNI, torch's integer kernel is a plain loop, far slower than its float one."""
+    return x.is_cpu and torch.cpu._is_vnni_supported()
+
+
+def _split_bytes(steps: Tensor) -> Tensor:
+    """Rows of int8: high bytes, low bytes, ones.
 
     A number is 256 * high + low + 128, and the row of ones yields the last term's product.
     """
@@ -24,41 +76,13 @@ def split_bytes(steps: Tensor) -> Tensor:
     return rows
 
 
-def multiply(split: Tensor, codes: Tensor, out: Tensor) -> None:
-    """Write the product of `split_bytes`' numbers and the transposed codes to `out`.
-
-    As on the NPU, the product loses its low byte: it is in whole SUM_UNITs, rounded down.
-    """
-    tokens = len(out)
-    sums = _sums(split, codes)
-    low = sums[tokens:-1].add_(sums[-1], alpha=128)
-    torch.add(low.bitwise_right_shift_(8), sums[:tokens], out=out)
-
-
-def estimate(tokens: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Float tokens times each transposed matrix of codes, in half the time of `multiply`.
-
-    Each token is rounded to 8 bits, on a scale of its own. That is an error of about 1%, and more
-    for a token with a few loud channels.
-    """
-    results = [tokens.new_empty(len(tokens), len(codes)) for codes in matrices]
-    for start in range(0, len(tokens), 2 * TILE_TOKENS):
-        tile = slice(start, start + 2 * TILE_TOKENS)
-        step = row_peaks(tokens[tile])[:, None].clamp_min_(1e-30) / 127
-        rows = (tokens[tile] / step).round_().to(torch.int8)
-        for codes, result in zip(matrices, results):
-            result[tile].copy_(_sums(rows, codes)).mul_(step)
-    return results
-
-
-def row_peaks(x: Tensor) -> Tensor:
-    """`x.abs().amax(-1)` without the copy."""
-    return torch.maximum(x.amax(-1), -x.amin(-1))
-
-
-def _sums(rows: Tensor, codes: Tensor) -> Tensor:
-    # Without VNNI, torch's integer kernel is a plain loop, far slower than its float one.
-    if rows.is_cpu and torch.cpu._is_vnni_supported():
-        return torch._int_mm(rows, codes.T)
-    floats = rows.float()
-    return torch.cat([linear(floats, tile.float()).int() for tile in codes.split(_TILE_ROWS)], 1)
+def _float_sums(x: Tensor, codes: Tensor) -> Tensor:
+    """Exact up to 24 bits, which is far finer than the 16 that a result keeps."""
+    # Each tile reads all of x again, so none is smaller than x.
+    rows = max(_TILE_WEIGHTS // codes.shape[1], len(x))
+    if len(codes) <= rows:
+        return linear(x, codes.float())
+    sums = x.new_empty(len(x), len(codes))
+    for tile, out in zip(codes.split(rows), sums.split(rows, 1)):
+        out.copy_(linear(x, tile.float()))
+    return sums

@@ -33,17 +33,12 @@ class SimulatedOps(FloatOps):
 
     def products(self, source: str, x: Tensor, names: Sequence[str]) -> list[Tensor]:
         encoding = self.encodings[source]
-        tokens = x.reshape(-1, x.shape[-1])
-        results = [x.new_empty(len(tokens), len(self.weights[f"{n}.scale"])) for n in names]
-        for start in range(0, len(tokens), integer_matmul.TILE_TOKENS):
-            tile = slice(start, start + integer_matmul.TILE_TOKENS)
-            split = integer_matmul.split_bytes((tokens[tile] / encoding.scale).round_())
-            for name, result in zip(names, results):
-                out = result[tile]
-                integer_matmul.multiply(split, self.weights[f"{name}.codes"], out)
-                out *= self.weights[f"{name}.scale"] * (encoding.scale * SUM_UNIT)
-                if (bias := self.weights.get(f"{name}.bias")) is not None:
-                    out += bias
+        steps = (x.reshape(-1, x.shape[-1]) / encoding.scale).round_()
+        results = integer_matmul.multiply(steps, [self.weights[f"{n}.codes"] for n in names])
+        for name, result in zip(names, results):
+            result *= self.weights[f"{name}.scale"] * (encoding.scale * SUM_UNIT)
+            if (bias := self.weights.get(f"{name}.bias")) is not None:
+                result += bias
         return [result.view(*x.shape[:-1], -1) for result in results]
 
     def activate(self, site: str, x: Tensor, function: str) -> Tensor:

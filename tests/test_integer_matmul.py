@@ -7,15 +7,25 @@ from phi_qnn.quantize import integer_matmul
 
 
 @pytest.mark.parametrize("vnni", [True, False])
-def test_the_product_is_the_exact_one_less_its_low_byte(monkeypatch, vnni):
+@pytest.mark.parametrize(("tokens", "rows"), [(5, 11000), (300, 70)])
+def test_the_product_is_the_exact_one_less_its_low_byte(monkeypatch, vnni, tokens, rows):
     monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
     generator = torch.Generator().manual_seed(0)
-    steps = torch.randint(-(2**15), 2**15, (5, 96), generator=generator)
+    steps = torch.randint(-(2**12), 2**12, (tokens, 96), generator=generator)
     steps[0, :2] = torch.tensor([-(2**15), 2**15 - 1])
-    codes = torch.randint(-128, 128, (2100, 96), generator=generator)
-    found = torch.empty(5, 2100)
-    integer_matmul.multiply(integer_matmul.split_bytes(steps.float()), codes.to(torch.int8), found)
+    codes = torch.randint(-128, 128, (rows, 96), generator=generator)
+    [found] = integer_matmul.multiply(steps.float(), [codes.to(torch.int8)])
     assert torch.equal(found.long(), (steps @ codes.T) // 256)
+
+
+@pytest.mark.parametrize(("vnni", "units"), [(True, 0), (False, 1)])
+def test_sums_past_24_bits_lose_one_unit_at_most(monkeypatch, vnni, units):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
+    generator = torch.Generator().manual_seed(0)
+    steps = torch.randint(-(2**15), 2**15, (5, 1024), generator=generator)
+    codes = torch.randint(-128, 128, (200, 1024), generator=generator)
+    [found] = integer_matmul.multiply(steps.float(), [codes.to(torch.int8)])
+    assert (found.long() - (steps @ codes.T) // 256).abs().max() <= units
 
 
 @pytest.mark.parametrize("vnni", [True, False])
