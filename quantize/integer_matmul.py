@@ -1,6 +1,6 @@
 """Activations times 8-bit weights, without keeping the weights as floats."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -35,22 +35,19 @@ def multiply(steps: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
 
 
 def estimate(tokens: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Float tokens times each transposed matrix of codes, with half of `multiply`'s integer work.
+    """Float tokens times each transposed matrix of codes, in half the time of `multiply`.
 
-    Each token is rounded to 8 bits, on a scale of its own. That is an error of about 1%, and more
+    Each token is rounded to 7 bits, on a scale of its own. That is an error of about 2%, and more
     for a token with a few loud channels.
     """
-    step = row_peaks(tokens)[:, None].clamp_min_(1e-30) / 127
-    if not _has_integer_kernel(tokens):
-        # Rounded all the same, so that calibration does not depend on the processor.
-        rounded = (tokens / step).round_()
-        return [_float_sums(rounded, codes).mul_(step) for codes in matrices]
+    kernels = [_seven_bit_kernel(codes) for codes in matrices]
     results = [tokens.new_empty(len(tokens), len(codes)) for codes in matrices]
     for start in range(0, len(tokens), _TILE_ROWS):
         tile = slice(start, start + _TILE_ROWS)
-        rows = (tokens[tile] / step[tile]).round_().to(torch.int8)
-        for codes, result in zip(matrices, results):
-            result[tile].copy_(torch._int_mm(rows, codes.T)).mul_(step[tile])
+        step = row_peaks(tokens[tile])[:, None].clamp_min_(1e-30) / 63
+        rows = (tokens[tile] / step).round_().to(torch.int8)
+        for kernel, result in zip(kernels, results):
+            result[tile].copy_(kernel(rows)).mul_(step)
     return results
 
 
@@ -62,6 +59,19 @@ def row_peaks(x: Tensor) -> Tensor:
 def _has_integer_kernel(x: Tensor) -> bool:
     """Without VNNI, torch's integer kernel is a plain loop, far slower than its float one."""
     return x.is_cpu and torch.cpu._is_vnni_supported()
+
+
+def _seven_bit_kernel(codes: Tensor) -> Callable[[Tensor], Tensor]:
+    """AVX2 adds pairs of products in 16 bits, which an eighth bit in the rows would overflow."""
+    if _has_integer_kernel(codes):
+        return lambda rows: torch._int_mm(rows, codes.T)
+    if not (codes.is_cpu and torch.cpu._is_avx2_supported()):
+        return lambda rows: _float_sums(rows.float(), codes)
+    weights = torch.ops.onednn.qlinear_prepack(codes, None), torch.ones(1), torch.tensor([0]), None
+    plain_floats: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")
+    return lambda rows: torch.ops.onednn.qlinear_pointwise(
+        (rows + 64).view(torch.uint8), 1.0, 64, *weights, *plain_floats
+    )
 
 
 def _split_bytes(steps: Tensor) -> Tensor:

@@ -28,13 +28,26 @@ def test_sums_past_24_bits_lose_one_unit_at_most(monkeypatch, vnni, units):
     assert (found.long() - (steps @ codes.T) // 256).abs().max() <= units
 
 
-@pytest.mark.parametrize("vnni", [True, False])
-def test_the_estimate_is_close_for_loud_quiet_and_silent_tokens(monkeypatch, vnni):
-    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
+@pytest.fixture(params=["vnni", "avx2", "float"])
+def any_kernel(request, monkeypatch):
+    if request.param == "avx2" and not torch.cpu._is_avx2_supported():
+        pytest.skip("This processor has no AVX2.")
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: request.param == "vnni")
+    monkeypatch.setattr(torch.cpu, "_is_avx2_supported", lambda: request.param != "float")
+
+
+def test_the_estimate_is_close_for_loud_quiet_and_silent_tokens(any_kernel):
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randn(600, 96, generator=generator)
     tokens[:3] *= torch.tensor([[1e4], [1e-4], [0]])
     codes = torch.randint(-128, 128, (200, 96), generator=generator, dtype=torch.int8)
     [found] = integer_matmul.estimate(tokens, [codes])
     exact = tokens @ codes.float().T
-    assert ((found - exact).norm(dim=1) <= 0.015 * exact.norm(dim=1)).all()
+    assert ((found - exact).norm(dim=1) <= 0.03 * exact.norm(dim=1)).all()
+
+
+def test_the_estimate_does_not_overflow_where_loud_channels_meet_large_weights(any_kernel):
+    tokens = torch.tensor([[1.0], [-1.0]]).repeat(1, 96)
+    codes = torch.tensor([[127], [-128]], dtype=torch.int8).repeat(1, 96)
+    [found] = integer_matmul.estimate(tokens, [codes])
+    torch.testing.assert_close(found, tokens @ codes.float().T)
