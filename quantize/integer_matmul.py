@@ -35,7 +35,7 @@ def multiply(steps: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
 
 
 def estimate(tokens: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Float tokens times each transposed matrix of codes, in half the time of `multiply`.
+    """Many float tokens times each transposed matrix of codes, in half the time of `multiply`.
 
     Each token is rounded to 7 bits, on a scale of its own. That is an error of about 2%, and more
     for a token with a few loud channels.
@@ -67,7 +67,8 @@ def _seven_bit_kernel(codes: Tensor) -> Callable[[Tensor], Tensor]:
         return lambda rows: torch._int_mm(rows, codes.T)
     if not (codes.is_cpu and torch.cpu._is_avx2_supported()):
         return lambda rows: _float_sums(rows.float(), codes)
-    weights = torch.ops.onednn.qlinear_prepack(codes, None), torch.ones(1), torch.tensor([0]), None
+    packed = torch.ops.onednn.qlinear_prepack(codes.contiguous(), None)  # it ignores strides
+    weights = packed, torch.ones(1), torch.tensor([0]), None
     plain_floats: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")
     return lambda rows: torch.ops.onednn.qlinear_pointwise(
         (rows + 64).view(torch.uint8), 1.0, 64, *weights, *plain_floats

@@ -40,7 +40,7 @@ def test_the_estimate_is_close_for_loud_quiet_and_silent_tokens(any_kernel):
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randn(600, 96, generator=generator)
     tokens[:3] *= torch.tensor([[1e4], [1e-4], [0]])
-    codes = torch.randint(-128, 128, (200, 96), generator=generator, dtype=torch.int8)
+    codes = torch.randint(-128, 128, (96, 200), generator=generator, dtype=torch.int8).T
     [found] = integer_matmul.estimate(tokens, [codes])
     exact = tokens @ codes.float().T
     assert ((found - exact).norm(dim=1) <= 0.03 * exact.norm(dim=1)).all()
