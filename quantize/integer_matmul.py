@@ -10,8 +10,9 @@ from phi_qnn.static_model.float_ops import linear
 
 # Rows of bytes multiplied at a time, which keeps the integer sums small.
 _TILE_ROWS = 512
-# Weights turned into floats at a time, which keeps them in the processor's cache.
-_TILE_WEIGHTS = 2**20
+# Weights turned into floats at a time, which keeps them in the processor's cache. From 2 MiB on,
+# the command line's huge pages would map fresh memory for every tile.
+_TILE_WEIGHTS = 2**19 - 1
 
 
 def multiply(steps: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
